@@ -1,0 +1,1 @@
+"""What every operator family shares: targets, backend choice, registration, checks and launching."""

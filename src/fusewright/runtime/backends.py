@@ -1,0 +1,90 @@
+"""Which of the three backends serves a call, and how users force or observe that."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.runtime import target as targets
+
+BACKENDS = ("hopper", "portable", "reference")
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """How one call was served."""
+
+    operator: str
+    backend: str
+    kernel: str
+    config: object = None
+
+
+class _ThreadState(threading.local):
+    forced: str | None = None
+    traces: tuple[list[Dispatch], ...] = ()
+
+
+_state = _ThreadState()
+
+
+def _known(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; accepted: {', '.join(BACKENDS)}")
+    return name
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces "hopper", "portable" or "reference" on this thread. A call that it cannot serve raises."""
+    previous, _state.forced = _state.forced, _known(name, "backend")
+    try:
+        yield
+    finally:
+        _state.forced = previous
+
+
+@contextmanager
+def trace() -> Iterator[list[Dispatch]]:
+    """Collects the backend, kernel and config of each call that this thread makes inside the block."""
+    calls: list[Dispatch] = []
+    previous, _state.traces = _state.traces, (*_state.traces, calls)
+    try:
+        yield calls
+    finally:
+        _state.traces = previous
+
+
+def record(dispatch: Dispatch) -> None:
+    for calls in _state.traces:
+        calls.append(dispatch)
+
+
+def forced() -> str | None:
+    name = _state.forced or os.environ.get("FUSEWRIGHT_BACKEND")
+    return _known(name, "FUSEWRIGHT_BACKEND") if name else None
+
+
+def select(operator: str, device: torch.device, *, tuned: bool = False, obstacle: str | None = None) -> str:
+    """The backend for a call on `device`.
+
+    `tuned` says that the operator has a Hopper kernel, and `obstacle` why that kernel cannot take this
+    call. An operator without one has a single GPU kernel, which on sm_90 answers to both names.
+    """
+    name, target = forced(), targets.target_of(device)
+    if name == "reference":
+        return name
+    if name is None and (target is None or (device.type != "cuda" and targets.stand_in is None)):
+        return "reference"
+    if target is None:
+        need = "Triton is not installed" if not targets.has_triton() else f"its tensors are on {device}"
+        hint = " (TRITON_INTERPRET=1 runs it on the CPU)" if name == "portable" and targets.has_triton() else ""
+        raise ValueError(f"the {name} backend cannot serve {operator}: {need}{hint}")
+    if not target.is_hopper:
+        obstacle = f"it needs an sm_90 GPU, and the target is {target}"
+    if name == "hopper" and obstacle:
+        raise ValueError(f"the hopper backend cannot serve {operator}: {obstacle}")
+    return "hopper" if tuned and not obstacle and name != "portable" else "portable"

@@ -1,0 +1,64 @@
+"""Argument checks. Each message names the argument, what came and what is accepted."""
+
+import os
+from collections.abc import Collection
+
+import torch
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+
+
+def tensors(**named: object) -> None:
+    for name, value in named.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; accepted: a torch.Tensor")
+
+
+def dtype(name: str, tensor: torch.Tensor, accepted: Collection[torch.dtype]) -> None:
+    if tensor.dtype not in accepted:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; accepted: {', '.join(map(str, accepted))}")
+
+
+def shape(name: str, tensor: torch.Tensor, *accepted: int | str) -> None:
+    """A number in `accepted` must match; a word names a dimension of any size."""
+    fits = tensor.dim() == len(accepted) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, accepted, strict=True)
+    )
+    if not fits:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; accepted: [{', '.join(map(str, accepted))}]")
+
+
+def same_device(**named: torch.Tensor | None) -> None:
+    (first, leader), *others = ((name, tensor) for name, tensor in named.items() if tensor is not None)
+    for name, tensor in others:
+        if tensor.device != leader.device:
+            raise ValueError(f"{name} is on {tensor.device}; accepted: {leader.device}, where {first} is")
+
+
+def option(name: str, value: object, accepted: Collection[object]) -> None:
+    if value not in accepted:
+        raise ValueError(f"{name} is {value!r}; accepted: {', '.join(map(repr, accepted))}")
+
+
+def integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} is a {type(value).__name__}; accepted: an int")
+    if value < least or (most is not None and value > most):
+        raise ValueError(f"{name} is {value}; accepted: {least} {'or more' if most is None else f'to {most}'}")
+
+
+def indices_wanted() -> bool:
+    """Whether FUSEWRIGHT_CHECK asks for index checks. They synchronise, so a graph capture skips them."""
+    if os.environ.get("FUSEWRIGHT_CHECK", "0") in ("", "0"):
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def within(name: str, values: torch.Tensor, least: int | None, most: int) -> None:
+    """Synchronises: call it only if `indices_wanted`."""
+    outside = values > most if least is None else (values > most) | (values < least)
+    if outside.any():
+        accepted = f"at most {most}" if least is None else f"{least} to {most}"
+        raise ValueError(f"{name} holds {values[outside][0].item()}; accepted: {accepted}")

@@ -1,0 +1,43 @@
+"""Checks and choices that depend only on shapes, made once for each shape.
+
+A plan holds no tensor and no result: only a config, grids and compiled kernels.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusewright.runtime import backends
+from fusewright.runtime import target as targets
+
+MOST_PLANS = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    dispatch: backends.Dispatch
+    run: Callable[..., Any]  # takes the call's tensors
+
+
+class Planner:
+    """Calls `make(*tensors, *options)` for each new signature, then runs the plan on the tensors.
+
+    A signature holds all that Triton specialises on, so a plan may launch its compiled kernels directly.
+    """
+
+    def __init__(self, make: Callable[..., Plan]) -> None:
+        self._make = make
+        self._plans: dict[Hashable, Plan] = {}
+
+    def __call__(self, tensors: tuple[torch.Tensor | None, ...], options: tuple[Hashable, ...] = ()) -> Any:
+        layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
+        signature = (backends.forced(), targets.stand_in, options, *layouts)
+        plan = self._plans.get(signature)
+        if plan is None:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[signature] = self._make(*tensors, *options)
+        backends.record(plan.dispatch)
+        return plan.run(*tensors)

@@ -1,0 +1,68 @@
+"""The hardware that a call is compiled for."""
+
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    vendor: str  # "cuda", "hip", or "interpreter" for Triton's interpreter
+    arch: int | str  # 90 for sm_90, "gfx942" for an AMD GPU
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.vendor == "cuda" and self.arch == 90
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel may start before the one ahead of it in the stream has ended."""
+        return self.vendor == "cuda" and int(self.arch) >= 90
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether Triton converts e4m3 here. Elsewhere, kernels decode its bits."""
+        return self.vendor == "cuda" and int(self.arch) >= 89
+
+    def __str__(self) -> str:
+        return f"sm_{self.arch}" if self.vendor == "cuda" else str(self.arch)
+
+
+SM_80 = Target("cuda", 80, 108, 166_912)
+SM_90 = Target("cuda", 90, 132, 232_448)
+SM_100 = Target("cuda", 100, 148, 232_448)
+GFX942 = Target("hip", "gfx942", 304, 65_536)
+INTERPRETER = Target("interpreter", "interpreter", 8, 232_448)
+
+# While `offline.compiling_for` is active, tensors on any device stand for tensors on this target.
+stand_in: Target | None = None
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes")
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def target_of(device: torch.device) -> Target | None:
+    """What Triton would compile for on `device`, or None if it cannot run there."""
+    if stand_in is not None:
+        return stand_in
+    if not has_triton():
+        return None
+    if interpreting():
+        return INTERPRETER
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target("hip", gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, gpu.shared_memory_per_block)
+    return Target("cuda", 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
