@@ -1,0 +1,79 @@
+"""Rotation as Triton device functions, for any kernel to call. Importing this needs Triton.
+
+    first, second = load_pairs(heads, stride, live, PAIRS, BLOCK, STYLE)
+    row = tl.minimum(tl.maximum(position, 0), table_rows - 1).to(tl.int64)
+    cos, sin = load_angles(table + row * row_stride, table_stride, PAIRS, BLOCK)
+    first, second = turn(first, second, cos, sin)
+    store_pairs(out_heads, out_stride, first, second, live, PAIRS, BLOCK, STYLE)
+
+`heads` is [N, 1] pointers to column 0 of each head, `stride` the step between columns, and `live` an [N, 1] mask.
+PAIRS is half the rotary width, BLOCK a power of two, and STYLE one of `reference.STYLES`. A tile is [N, BLOCK] and
+holds the pairs from `start` on: with the default of 0 and BLOCK >= PAIRS, that is the whole head.
+
+To rotate "interleaved_to_halves" in place, keep each head within one program and put `tl.debug_barrier()` between
+the load and the store: one thread writes columns that another reads.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_columns(heads, stride, live, start, COUNT: tl.constexpr, END: tl.constexpr):
+    """[N, COUNT] columns from `start`. Those from END on read as zero."""
+    columns = start + tl.arange(0, COUNT)[None, :]
+    return tl.load(heads + columns.to(tl.int64) * stride, live & (columns < END), other=0)
+
+
+@triton.jit
+def store_columns(heads, stride, values, live, start, END: tl.constexpr):
+    columns = start + tl.arange(0, values.shape[1])[None, :]
+    tl.store(heads + columns.to(tl.int64) * stride, values.to(heads.dtype.element_ty), live & (columns < END))
+
+
+@triton.jit
+def load_pairs(heads, stride, live, PAIRS: tl.constexpr, BLOCK: tl.constexpr, STYLE: tl.constexpr, start=0):
+    """The first and the second member of each pair, in the stored dtype."""
+    if STYLE == "halves":
+        first = load_columns(heads, stride, live, start, BLOCK, PAIRS)
+        second = load_columns(heads, stride, live, PAIRS + start, BLOCK, 2 * PAIRS)
+    else:
+        both = load_columns(heads, stride, live, 2 * start, 2 * BLOCK, 2 * PAIRS)
+        first, second = tl.split(tl.reshape(both, [both.shape[0], BLOCK, 2]))
+    return first, second
+
+
+@triton.jit
+def load_angles(row, stride, PAIRS: tl.constexpr, BLOCK: tl.constexpr, start=0):
+    """cos and sin in fp32. `row` points into the table: one pointer for all heads, or [N, 1] of them."""
+    cos = load_columns(row, stride, True, start, BLOCK, PAIRS)
+    sin = load_columns(row, stride, True, PAIRS + start, BLOCK, 2 * PAIRS)
+    return cos.to(tl.float32), sin.to(tl.float32)
+
+
+@triton.jit
+def turn(first, second, cos, sin):
+    """The rotated pairs, in fp32."""
+    first, second = first.to(tl.float32), second.to(tl.float32)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
+def arrange(first, second, STYLE: tl.constexpr):
+    """[N, 2 * BLOCK] in the order of the output. For the styles that write halves, BLOCK must equal PAIRS."""
+    both = tl.join(first, second)
+    if STYLE != "interleaved":
+        both = tl.permute(both, [0, 2, 1])
+    return tl.reshape(both, [first.shape[0], 2 * first.shape[1]])
+
+
+@triton.jit
+def store_pairs(
+    heads, stride, first, second, live, PAIRS: tl.constexpr, BLOCK: tl.constexpr, STYLE: tl.constexpr, start=0
+):
+    """Rounds to the dtype of `heads`."""
+    if STYLE == "interleaved":
+        store_columns(heads, stride, arrange(first, second, STYLE), live, 2 * start, 2 * PAIRS)
+    else:
+        store_columns(heads, stride, first, live, start, PAIRS)
+        store_columns(heads, stride, second, live, PAIRS + start, 2 * PAIRS)

@@ -1,0 +1,32 @@
+"""Rotary position embedding in plain PyTorch: the specification, and the CPU path."""
+
+import torch
+
+STYLES = ("halves", "interleaved", "interleaved_to_halves")
+
+
+def table_rows(positions: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor:
+    return positions.long() if offsets is None else positions.long() + offsets
+
+
+def rotate(
+    x: torch.Tensor,
+    positions: torch.Tensor,
+    cos_sin: torch.Tensor,
+    *,
+    style: str,
+    offsets: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Rotates the leading columns of x [T, H, D] by the rows [cos | sin] of cos_sin, out of place.
+
+    It computes in fp32 (fp64 for an fp64 x) and rounds once. A row outside the table counts as the nearest inside.
+    """
+    width = cos_sin.shape[1]
+    precision = torch.promote_types(x.dtype, torch.float32)
+    rows = table_rows(positions, offsets).clamp(0, cos_sin.shape[0] - 1)
+    cos, sin = cos_sin[rows, None].to(precision).chunk(2, dim=-1)
+    rotary = x[..., :width].to(precision)
+    first, second = rotary.chunk(2, dim=-1) if style == "halves" else (rotary[..., 0::2], rotary[..., 1::2])
+    turned = first * cos - second * sin, second * cos + first * sin
+    rotary = torch.stack(turned, dim=-1).flatten(-2) if style == "interleaved" else torch.cat(turned, dim=-1)
+    return torch.cat((rotary.to(x.dtype), x[..., width:]), dim=-1)
