@@ -1,0 +1,85 @@
+"""Triton device functions that give the same bits as `fp8` and `mxfp4`. Importing this needs Triton.
+
+FP8 data travels as uint8, because a kernel that names e4m3 does not compile for a GPU without it.
+`HAS_FP8` is `Target.has_fp8`.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def decode_e4m3(bits, HAS_FP8: tl.constexpr):
+    """uint8 to fp16, exactly."""
+    if HAS_FP8:
+        values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        wide = bits.to(tl.uint16)
+        size = tl.where(wide & 0x7F == 0x7F, 0x7E00, (wide & 0x7F) << 7)
+        # The fields now sit where fp16 has them, and the exponent biases differ by 8.
+        values = (size | ((wide & 0x80) << 8)).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return values
+
+
+@triton.jit
+def encode_e4m3(values, HAS_FP8: tl.constexpr):
+    """fp32 to uint8. Rounds to nearest even, saturates at 448, and keeps NaN."""
+    if HAS_FP8:
+        bits = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(values), 448.0)
+        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 121)
+        # The last place of `anchor` is one e4m3 step at this exponent, so the addition does the rounding.
+        anchor = (exponent + 20) << 23
+        steps = (size + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+        code = tl.where(values != values, 0x7F, steps + ((exponent - 121) << 3))
+        bits = (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    return bits
+
+
+@triton.jit
+def decode_e2m1(nibbles):
+    """The low four bits of each integer to fp32."""
+    wide = nibbles.to(tl.uint16)
+    half = (((wide & 7) << 9) | ((wide & 8) << 12)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return (half * 16384.0).to(tl.float32)
+
+
+@triton.jit
+def encode_e2m1(values):
+    """fp32 other than NaN to one code a uint8. Rounds to nearest even and saturates at 6."""
+    # The code is the least of three lines and 7. Adding 2^23 rounds each to an integer, held in the lowest bits.
+    ANCHOR: tl.constexpr = 8388608.0
+    size = tl.abs(values)
+    fine = tl.minimum(size * 2.0 + ANCHOR, size + (ANCHOR + 2.0))
+    coarse = tl.minimum(size * 0.5 + (ANCHOR + 4.0), ANCHOR + 7.0)
+    code = tl.minimum(fine, coarse).to(tl.int32, bitcast=True)
+    return (code | ((values.to(tl.int32, bitcast=True) >> 28) & 8)).to(tl.uint8)
+
+
+@triton.jit
+def decode_e8m0(scales):
+    """uint8 to fp32: 2^(byte - 127), and NaN for 255."""
+    wide = scales.to(tl.int32)
+    # The top bit of the significand turns 0 into 2^-127 and infinity into NaN.
+    return tl.where((wide == 0) | (wide == 255), (wide << 23) | 0x400000, wide << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_e8m0(peaks, LARGEST: tl.constexpr):
+    """The uint8 scale that brings each fp32 peak into [3.5, 7). `LARGEST` is `mxfp4.largest_scale`."""
+    bits = peaks.to(tl.int32, bitcast=True)
+    scales = tl.minimum(tl.maximum(((bits + 0x200000) >> 23) - 2, 0), LARGEST)
+    return tl.where(bits < 0x7F800000, scales, 255).to(tl.uint8)
+
+
+@triton.jit
+def block_peaks(blocks):
+    """The largest magnitude along the last axis of an fp32 tile. Unlike `tl.max`, it keeps NaN."""
+    return tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=-1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp8_block_scales(peaks):
+    scales = tl.div_rn(peaks, 448.0)
+    return tl.where(scales < 1.1754943508222875e-38, 1.1754943508222875e-38, scales)
