@@ -1,5 +1,6 @@
 """Argument checks. Each message names the argument, what came and what is accepted."""
 
+import numbers
 import os
 from collections.abc import Collection
 
@@ -14,6 +15,17 @@ def tensors(**named: object) -> None:
     for name, value in named.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; accepted: a torch.Tensor")
+
+
+def optional_tensors(**named: object) -> None:
+    for name, value in named.items():
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; accepted: a torch.Tensor or None")
+
+
+def number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} is a {type(value).__name__}; accepted: a number")
 
 
 def dtype(name: str, tensor: torch.Tensor, accepted: Collection[torch.dtype]) -> None:

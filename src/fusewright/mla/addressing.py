@@ -1,0 +1,137 @@
+"""Device functions that find a segment's queries, keys and results. Triton and Gluon kernels share them."""
+
+import triton
+import triton.language as tl
+
+from fusewright.mla.schedule import LOG2_E
+
+
+@triton.jit
+def row_count(call, segment):
+    """How many of the group's rows exist. It may exceed the group's size."""
+    return segment.queries * call.sizes.heads - segment.first_row
+
+
+@triton.jit
+def query_rows(call, segment, rows):
+    """A pointer to each of the group's query rows."""
+    rows += segment.first_row
+    token, head = segment.first_query + rows // call.sizes.heads, rows % call.sizes.heads
+    offsets = token.to(tl.int64) * call.strides.q_token + head.to(tl.int64) * call.strides.q_head
+    return call.tensors.q + segment.request.to(tl.int64) * call.strides.q_request + offsets
+
+
+@triton.jit
+def key_limits(call, segment, rows):
+    """The end of the keys that each of the group's rows sees."""
+    later_queries = segment.queries - 1 - (segment.first_row + rows) // call.sizes.heads
+    return segment.end - tl.maximum(later_queries, 0) * call.sizes.causal
+
+
+@triton.jit
+def key_places(call, segment, tokens, SPEC: tl.constexpr):
+    """The page of each token, and its place in that page. Without a table, a request has one page."""
+    request = segment.request.to(tl.int64)
+    if call.tensors.table is None:
+        pages, places = request, tokens
+    else:
+        entries = (tokens.to(tl.uint32) // SPEC.page_size).to(tl.int64) * call.strides.table_column
+        pages = tl.load(call.tensors.table + request * call.sizes.table_row + entries, tokens < segment.end, 0)
+        pages = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1).to(tl.int64)
+        places = tokens.to(tl.uint32) % SPEC.page_size
+    return pages, places.to(tl.int64)
+
+
+@triton.jit
+def _as_bytes(pointer):
+    return pointer.to(tl.pointer_type(tl.uint8))
+
+
+@triton.jit
+def key_rows(call, pages, places, SPEC: tl.constexpr):
+    """Byte pointers to each token's latent part and to its RoPE part."""
+    strides = call.strides
+    latent = _as_bytes(call.tensors.data) + (pages * strides.data_page + places * strides.data_token)
+    if call.tensors.rope is not None:
+        rope = _as_bytes(call.tensors.rope) + (pages * strides.rope_page + places * strides.rope_token)
+    else:
+        QUARTERS: tl.constexpr = 8 if SPEC.format == "native" else 2 if SPEC.format == "mxfp4" else 4
+        SCALES: tl.constexpr = SPEC.latent // 32 if SPEC.format == "fp8_block" else 0
+        rope = latent + tl.cast(strides.data_column, tl.int64) * (SPEC.latent * QUARTERS // 4 + SCALES)
+    return latent, rope
+
+
+@triton.jit
+def scale_rows(call, pages, places):
+    """A pointer to each token's MXFP4 scales."""
+    return call.tensors.scale + (pages * call.sizes.scale_page + places * call.strides.scale_token)
+
+
+@triton.jit
+def value_scale(call, SPEC: tl.constexpr):
+    scale = 1.0
+    if SPEC.format == "fp8":
+        scale = tl.load(call.tensors.scale)
+    return scale
+
+
+@triton.jit
+def score_scale(call, SPEC: tl.constexpr):
+    """Turns a product of stored numbers into a score in base 2."""
+    scale = call.sizes.sm_scale * LOG2_E * value_scale(call, SPEC)
+    if call.tensors.q_scale is not None:
+        scale *= tl.load(call.tensors.q_scale)
+    return scale
+
+
+@triton.jit
+def capped(call, scores):
+    """Applies the soft cap, if there is one, to scores in base 2."""
+    if call.sizes.soft_cap > 0:
+        cap = call.sizes.soft_cap * LOG2_E
+        x = scores * (1.0 / cap)
+        # Near 0 the closed form cancels, by an amount that a large cap would magnify.
+        series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
+        scores = cap * tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+    return scores
+
+
+@triton.jit
+def softmax_step(scores, row_max):
+    """One step of the online softmax over axis 1: the new maximum, what it leaves of the past, and the weights."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    base = tl.where(new_max == -float("inf"), 0.0, new_max)
+    return new_max, tl.exp2(row_max - base), tl.exp2(scores - base[:, None])
+
+
+@triton.jit
+def inverse_sum(row_sum):
+    return tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum)
+
+
+@triton.jit
+def first_output_row(call, segment):
+    first_query = segment.first_query
+    if call.tensors.qo_indptr is None:
+        first_query = segment.request * call.sizes.queries
+    return (first_query * call.sizes.heads + segment.first_row).to(tl.int64)
+
+
+@triton.jit
+def head_slot(call, worker):
+    """Where a worker leaves the start of a request that goes on past its span. Its own index holds any other part."""
+    return worker + tl.where(call.sizes.pieces > 0, 0, tl.num_programs(1))
+
+
+@triton.jit
+def partial_rows(call, slot, SPEC: tl.constexpr):
+    """A slot's outputs [rows, latent] for this group, and its LSEs [rows], in base 2."""
+    block = (slot * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (SPEC.rows * (SPEC.latent + 4))
+    outputs = call.tensors.partials + block
+    return outputs, (outputs + SPEC.rows * SPEC.latent).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def own_partial_rows(call, segment, SPEC: tl.constexpr):
+    worker = tl.program_id(1)
+    return partial_rows(call, tl.where(segment.tile == 0, head_slot(call, worker), worker), SPEC)

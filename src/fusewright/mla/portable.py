@@ -1,0 +1,173 @@
+"""MLA decode in Triton, for any GPU, format, width and strides. A row is handled in chunks of 128 columns."""
+
+import triton
+import triton.language as tl
+
+from fusewright.formats.device import decode_e2m1, decode_e4m3, decode_e8m0
+from fusewright.mla import addressing, schedule
+from fusewright.mla.schedule import LN_2, SCAN, Call, Sizes
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+
+CHUNK = tl.constexpr(128)  # also the columns under one scale of "fp8_block"
+
+
+@triton.constexpr_function
+def _chunks(columns):
+    return -(-columns // 128)
+
+
+@triton.constexpr_function
+def _chunk_width(columns, chunk):
+    return min(128, max(32, 1 << (columns - 128 * chunk - 1).bit_length()))
+
+
+@triton.jit
+def _load_chunk(rows, live, stride, FIRST: tl.constexpr, WIDTH: tl.constexpr, END: tl.constexpr):
+    columns = FIRST + tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows[:, None] + columns.to(tl.int64) * stride, live[:, None] & (columns < END), 0)
+
+
+@triton.jit
+def _load_queries(rows, live, COLUMNS: tl.constexpr, SPEC: tl.constexpr):
+    chunks = ()
+    for chunk in tl.static_range(_chunks(COLUMNS)):
+        values = _load_chunk(rows, live, 1, chunk * CHUNK, _chunk_width(COLUMNS, chunk), COLUMNS)
+        if values.dtype == tl.uint8:
+            values = decode_e4m3(values, SPEC.has_fp8).to(tl.bfloat16)
+        chunks += (values,)
+    return chunks
+
+
+@triton.jit
+def _load_keys(
+    call,
+    rows,
+    scales,
+    live,
+    stride,
+    chunk: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPEC: tl.constexpr,
+):
+    """One chunk of each row, exactly, in 16 bits. The scales of the two FP8 formats are left out."""
+    WIDTH: tl.constexpr = _chunk_width(COLUMNS, chunk)
+    FIRST: tl.constexpr = chunk * CHUNK
+    if FORMAT == "native":
+        keys = _load_chunk(rows.to(call.tensors.data.dtype), live, stride, FIRST, WIDTH, COLUMNS)
+    elif FORMAT == "mxfp4":
+        codes = _load_chunk(rows, live, stride, FIRST // 2, WIDTH // 2, COLUMNS // 2)
+        blocks = decode_e2m1(tl.join(codes, codes >> 4)).reshape(SPEC.tokens, WIDTH // 32, 32)
+        exponents = _load_chunk(scales, live, call.strides.scale_column, FIRST // 32, WIDTH // 32, COLUMNS // 32)
+        keys = (blocks * decode_e8m0(exponents)[:, :, None]).to(tl.bfloat16).reshape(SPEC.tokens, WIDTH)
+    elif FORMAT == "bf16_bytes":  # which may be unaligned
+        pairs = _load_chunk(rows, live, stride, 2 * FIRST, 2 * WIDTH, 2 * COLUMNS).reshape(SPEC.tokens, WIDTH, 2)
+        low, high = tl.split(pairs.to(tl.uint16))
+        keys = (low | high << 8).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        keys = decode_e4m3(_load_chunk(rows, live, stride, FIRST, WIDTH, COLUMNS), SPEC.has_fp8)
+        if FORMAT == "fp8_block" or call.tensors.q.dtype.element_ty != tl.float16:
+            keys = keys.to(tl.bfloat16)
+    return keys
+
+
+@triton.jit
+def _block_scales(rows, live, stride, FIRST: tl.constexpr):
+    parts = _load_chunk(rows, live, stride, FIRST, 4, FIRST + 4).to(tl.uint32) << 8 * tl.arange(0, 4)[None, :]
+    return tl.sum(parts, 1).to(tl.float32, bitcast=True)[None, :]
+
+
+@triton.jit
+def _scores(q, keys):
+    if q.dtype != keys.dtype:  # tf32 holds both bf16 and fp16 exactly
+        q, keys = q.to(tl.float32), keys.to(tl.float32)
+    return tl.dot(q, tl.trans(keys))
+
+
+@triton.jit
+def _attend(call, segment, SPEC: tl.constexpr):
+    """The unnormalised output in chunks, with each row's largest score and sum of weights."""
+    strides = call.strides
+    ROPE_FORMAT: tl.constexpr = "bf16_bytes" if SPEC.format == "fp8_block" else SPEC.format
+    rows = tl.arange(0, SPEC.rows)
+    q_rows, real = addressing.query_rows(call, segment, rows), rows < addressing.row_count(call, segment)
+    q_latent = _load_queries(q_rows, real, SPEC.latent, SPEC)
+    q_rope = _load_queries(q_rows + SPEC.latent, real, SPEC.rope, SPEC)
+    limits, scale = addressing.key_limits(call, segment, rows), addressing.score_scale(call, SPEC)
+    row_max = tl.full([SPEC.rows], -float("inf"), tl.float32)
+    row_sum = tl.zeros([SPEC.rows], tl.float32)
+    out = ()
+    for chunk in tl.static_range(_chunks(SPEC.latent)):
+        out += (tl.zeros([SPEC.rows, _chunk_width(SPEC.latent, chunk)], tl.float32),)
+
+    for step in range(segment.steps):
+        tokens = segment.begin + step * SPEC.tokens + tl.arange(0, SPEC.tokens)
+        live = tokens < segment.end
+        pages, places = addressing.key_places(call, segment, tokens, SPEC)
+        latent, rope = addressing.key_rows(call, pages, places, SPEC)
+        scales, rope_scales = latent, rope
+        if SPEC.format == "mxfp4":
+            scales = addressing.scale_rows(call, pages, places)
+            rope_scales = scales + tl.cast(strides.scale_column, tl.int64) * (SPEC.latent // 32)
+
+        scores = tl.zeros([SPEC.rows, SPEC.tokens], tl.float32)
+        values, factors = (), ()
+        for chunk in tl.static_range(_chunks(SPEC.latent)):
+            values += (
+                _load_keys(call, latent, scales, live, strides.data_column, chunk, SPEC.latent, SPEC.format, SPEC),
+            )
+            if SPEC.format == "fp8_block":
+                factors += (_block_scales(latent, live, strides.data_column, SPEC.latent + 4 * chunk),)
+            else:
+                factors += (1.0,)
+            scores += _scores(q_latent[chunk], values[chunk]) * factors[chunk]
+        for chunk in tl.static_range(_chunks(SPEC.rope)):
+            keys = _load_keys(call, rope, rope_scales, live, strides.rope_column, chunk, SPEC.rope, ROPE_FORMAT, SPEC)
+            scores += _scores(q_rope[chunk], keys)
+
+        scores = tl.where(tokens[None, :] < limits[:, None], addressing.capped(call, scores * scale), -float("inf"))
+        row_max, decay, weights = addressing.softmax_step(scores, row_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+        updated = ()
+        for chunk in tl.static_range(_chunks(SPEC.latent)):
+            p = (weights * factors[chunk]).to(values[chunk].dtype)
+            updated += (tl.dot(p, values[chunk], out[chunk] * decay[:, None]),)
+        out = updated
+    return out, row_max, row_sum
+
+
+@triton.jit
+def _store(outputs, lses, out, factor, lse, real, SPEC: tl.constexpr):
+    rows = tl.arange(0, SPEC.rows)
+    tl.store(lses + rows, lse, real)
+    for chunk in tl.static_range(_chunks(SPEC.latent)):
+        columns = chunk * CHUNK + tl.arange(0, _chunk_width(SPEC.latent, chunk))[None, :]
+        inside = real[:, None] & (columns < SPEC.latent)
+        tl.store(outputs + rows[:, None] * SPEC.latent + columns, out[chunk] * factor[:, None], inside)
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def mla_decode_portable(
+    tensors, strides, requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
+    first_request, sm_scale, soft_cap, SPEC: tl.constexpr,
+):  # fmt: skip
+    sizes = Sizes(
+        requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
+        first_request, sm_scale, soft_cap,
+    )  # fmt: skip
+    call = Call(tensors, strides, sizes)
+    await_inputs(SPEC.overlap)
+    admit_next_kernel(SPEC.overlap)
+    cursor, _ = schedule.locate(call, tl.arange(0, SCAN), SPEC)
+    while schedule.has_work(call, cursor):
+        segment, cursor = schedule.advance(call, cursor, SPEC)
+        out, row_max, row_sum = _attend(call, segment, SPEC)
+        real = tl.arange(0, SPEC.rows) < addressing.row_count(call, segment)
+        factor, lse = addressing.inverse_sum(row_sum), row_max + tl.log2(row_sum)
+        if segment.steps == segment.tiles:
+            first = addressing.first_output_row(call, segment)
+            factor *= addressing.value_scale(call, SPEC)
+            _store(tensors.out + first * SPEC.latent, tensors.lse + first, out, factor, lse * LN_2, real, SPEC)
+        else:
+            outputs, lses = addressing.own_partial_rows(call, segment, SPEC)
+            _store(outputs, lses, out, factor, lse, real, SPEC)
