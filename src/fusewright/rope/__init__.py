@@ -1,1 +1,6 @@
 """Rotary position embedding."""
+
+from fusewright.rope.api import rotate
+from fusewright.rope.tables import longrope_table, table, yarn_mscale, yarn_table
+
+__all__ = ["longrope_table", "rotate", "table", "yarn_mscale", "yarn_table"]

@@ -53,9 +53,9 @@ def load_angles(row, stride, PAIRS: tl.constexpr, BLOCK: tl.constexpr, start=0):
 
 @triton.jit
 def turn(first, second, cos, sin):
-    """The rotated pairs, in fp32."""
+    """The rotated pairs, in fp32. Which product is fused is spelt out, so that every kernel gives the same bits."""
     first, second = first.to(tl.float32), second.to(tl.float32)
-    return first * cos - second * sin, second * cos + first * sin
+    return tl.fma(first, cos, second * sin * -1.0), tl.fma(second, cos, first * sin)
 
 
 @triton.jit

@@ -30,3 +30,26 @@ def rotate(
     turned = first * cos - second * sin, second * cos + first * sin
     rotary = torch.stack(turned, dim=-1).flatten(-2) if style == "interleaved" else torch.cat(turned, dim=-1)
     return torch.cat((rotary.to(x.dtype), x[..., width:]), dim=-1)
+
+
+def rotate_transposed(
+    gradient: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor, *, style: str
+) -> torch.Tensor:
+    """The gradient of `rotate`: it turns the other way, and from the output's order of columns to the input's."""
+    width = cos_sin.shape[1]
+    cos, sin = cos_sin[positions.clamp(0, cos_sin.shape[0] - 1)].chunk(2, dim=-1)
+    tokens = torch.arange(len(positions), device=positions.device)
+    order = "interleaved" if style == "interleaved" else "halves"
+    result = rotate(gradient, tokens, torch.cat((cos, -sin), dim=-1), style=order)
+    if style == "interleaved_to_halves":
+        result[..., :width] = torch.stack(result[..., :width].chunk(2, dim=-1), dim=-1).flatten(-2)
+    return result
+
+
+def join_keys(plain: torch.Tensor, rotary: torch.Tensor) -> torch.Tensor:
+    """plain [T, H, P] followed by rotary [T, 1 or H, R]."""
+    return torch.cat((plain, rotary.expand(-1, plain.shape[1], -1)), dim=-1)
+
+
+def pad_values(values: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.cat((values, values.new_zeros(*values.shape[:-1], width - values.shape[-1])), dim=-1)
