@@ -47,14 +47,14 @@ def decode_e2m1(nibbles):
 
 @triton.jit
 def encode_e2m1(values):
-    """fp32 other than NaN to one code a uint8. Rounds to nearest even and saturates at 6."""
+    """fp32 other than NaN to int32 codes. Rounds to nearest even and saturates at 6."""
     # The code is the least of three lines and 7. Adding 2^23 rounds each to an integer, held in the lowest bits.
     ANCHOR: tl.constexpr = 8388608.0
     size = tl.abs(values)
     fine = tl.minimum(size * 2.0 + ANCHOR, size + (ANCHOR + 2.0))
     coarse = tl.minimum(size * 0.5 + (ANCHOR + 4.0), ANCHOR + 7.0)
     code = tl.minimum(fine, coarse).to(tl.int32, bitcast=True)
-    return (code | ((values.to(tl.int32, bitcast=True) >> 28) & 8)).to(tl.uint8)
+    return (code & 7) | ((values.to(tl.int32, bitcast=True) >> 28) & 8)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Joining attention results that were computed over separate sets of keys."""

@@ -1,0 +1,1 @@
+"""Writing tokens to a cache and reading them back."""

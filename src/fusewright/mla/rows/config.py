@@ -1,0 +1,28 @@
+"""Tile sizes of the kernels that write and read cache rows."""
+
+from dataclasses import dataclass
+
+from fusewright.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int  # for one program: tokens in append and gather, heads of q in the decode step
+    num_warps: int
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The power of two that holds `size`."""
+    return 1 << (max(size, least) - 1).bit_length()
+
+
+def choose(tokens: int, latent_dim: int, target: Target) -> Config:
+    """For append and gather. Few tokens are spread thin for latency; many share programs for bandwidth."""
+    elements = 1024 if tokens <= 16 * target.multiprocessors else 8192
+    return Config(rows=min(max(elements // padded(latent_dim), 1), 64), num_warps=4)
+
+
+def choose_step(tokens: int, heads: int, rope_dim: int, target: Target) -> Config:
+    """For the decode step, where a token has one program for the cache and one for each `rows` heads."""
+    elements, num_warps = (2048, 4) if tokens <= target.multiprocessors else (4096, 2)
+    return Config(rows=min(padded(heads, 16), max(elements // padded(rope_dim), 1)), num_warps=num_warps)

@@ -1,0 +1,94 @@
+"""The device functions against the PyTorch that defines the formats, over every code and every 16-bit value."""
+
+import pytest
+import torch
+
+from fusewright.formats import fp8, mxfp4
+from fusewright.runtime.target import target_of
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+
+from fusewright.formats import device as formats  # noqa: E402
+from fusewright.runtime.launch import Launch  # noqa: E402
+
+BYTES = torch.arange(256).to(torch.uint8)
+
+
+@triton.jit
+def convert(source, target, count, NAME: tl.constexpr, OPTION: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + index, index < count, other=0)
+    if NAME == "decode_e4m3":
+        result = formats.decode_e4m3(values, OPTION)
+    elif NAME == "encode_e4m3":
+        result = formats.encode_e4m3(values, OPTION)
+    elif NAME == "decode_e2m1":
+        result = formats.decode_e2m1(values)
+    elif NAME == "encode_e2m1":
+        result = formats.encode_e2m1(values)
+    elif NAME == "decode_e8m0":
+        result = formats.decode_e8m0(values)
+    else:
+        result = formats.encode_e8m0(values, OPTION)
+    tl.store(target + index, result, index < count)
+
+
+@pytest.fixture
+def run(device):
+    def run(name, source, dtype, option=None):
+        source = source.to(device)
+        target = torch.empty_like(source, dtype=dtype)
+        Launch(convert, source.device, (triton.cdiv(len(source), 4096),), len(source), name, option, 4096)(
+            source, target
+        )
+        return target.cpu()
+
+    return run
+
+
+@pytest.fixture(params=[False, True], ids=["from bits", "native"])
+def has_fp8(request, device):
+    if request.param and device.type == "cuda" and not target_of(device).has_fp8:
+        pytest.skip("needs a GPU that converts FP8")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def floats():
+    """Every bf16 value, which takes in every tie, and its two neighbours in fp32."""
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32) << 16
+    return torch.cat([bits - 1, bits, bits + 1]).view(torch.float32)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit() & ~actual.isnan(), expected.signbit() & ~expected.isnan())
+
+
+def test_decode_e4m3(run, has_fp8):
+    assert_same(run("decode_e4m3", BYTES, torch.float16, has_fp8), BYTES.view(torch.float8_e4m3fn).half())
+
+
+def test_encode_e4m3(run, has_fp8, floats):
+    bits = run("encode_e4m3", floats, torch.uint8, has_fp8)
+    assert_same(bits.view(torch.float8_e4m3fn).float(), fp8.encode(floats, torch.tensor(1.0)).float())
+
+
+def test_decode_e2m1_ignores_the_high_nibble(run):
+    assert_same(run("decode_e2m1", BYTES, torch.float32), mxfp4.decode_e2m1(BYTES & 15))
+
+
+def test_encode_e2m1(run, floats):
+    numbers = floats[~floats.isnan()]
+    assert torch.equal(run("encode_e2m1", numbers, torch.uint8), mxfp4.encode_e2m1(numbers))
+
+
+def test_decode_e8m0(run):
+    assert_same(run("decode_e8m0", BYTES, torch.float32), mxfp4.decode_e8m0(BYTES))
+
+
+def test_encode_e8m0(run, floats):
+    scales = run("encode_e8m0", floats.abs(), torch.uint8, mxfp4.largest_scale(torch.float32))
+    assert torch.equal(scales, mxfp4.encode_e8m0(floats.abs()))
