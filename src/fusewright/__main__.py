@@ -1,0 +1,3 @@
+from fusewright.cli import app
+
+app(prog_name="fusewright")

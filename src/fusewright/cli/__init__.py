@@ -1,0 +1,17 @@
+"""The `fusewright` command."""
+
+import typer
+
+from fusewright.cli import bench, check, compile, info
+
+app = typer.Typer(
+    help="Check, time and compile fusewright's operators.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("check")(check.check)
+app.command("bench")(bench.bench)
+app.command("report")(bench.report)
+app.command("compile")(compile.compile_kernels)
+app.command("info")(info.info)

@@ -1,0 +1,99 @@
+"""`fusewright bench` and `fusewright report`."""
+
+import datetime
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusewright.cli import common
+from fusewright.harness import cases, compiling, environment, results, tables
+from fusewright.harness.benchmarking import Bench
+from fusewright.harness.inputs import BulkInputs
+from fusewright.runtime import target as targets
+
+PlotFolder = Annotated[Path | None, typer.Option("--plot", file_okay=False, help="Draw charts into this folder.")]
+METHODS = {
+    "cuda": "Median GPU time of a call in a CUDA graph, over enough input copies to miss L2; "
+    "`host` cases give the CPU time of an eager call.",
+    "cpu": "No GPU: these are wall-clock times of the plain PyTorch reference, and say nothing of the kernels' speed.",
+}
+
+
+def _prepare_plots(folder: Path) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError('--plot needs matplotlib: run `pip install ".[plot]"` in the checkout')
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _draw(run: results.Run, folder: Path) -> None:
+    from fusewright.harness import plots
+
+    typer.echo(f"Drew {len(plots.draw(run, folder))} charts in {folder}.", err=True)
+
+
+def bench(
+    family: common.FamilyName = None,
+    patterns: common.Patterns = None,
+    small: Annotated[bool, typer.Option("--small", help="A few small cases. Always so without a GPU.")] = False,
+    peers: Annotated[bool, typer.Option(help="Time the peers that are installed.")] = True,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results to this file.")] = None,
+    commit: Annotated[str | None, typer.Option(help="For the results. Default: the checkout's.")] = None,
+    plot: PlotFolder = None,
+    workers: common.Workers = None,
+    list_only: common.ListOnly = False,
+) -> None:
+    """Check, then time, the operators and their peers."""
+    device = environment.default_device()
+    on_gpu = device.type == "cuda"
+    selection = common.chosen(family, patterns, lambda f: f.benchmarks if on_gpu and not small else f.small_benchmarks)
+    if list_only:
+        common.list_and_exit(selection)
+    with common.user_errors():
+        if on_gpu and targets.interpreting():
+            raise ValueError("kernels cannot be timed while TRITON_INTERPRET is set")
+        if json:
+            common.require_writable(json)
+        if plot:
+            _prepare_plots(plot)
+
+    if on_gpu and (target := targets.target_of(device)):
+        jobs = [compiling.Job(case, target) for _, case in selection]
+        common.compile_ahead(jobs, workers, run_length=max(1, len(jobs) // 32))
+    today, commit = datetime.date.today().isoformat(), commit or environment.commit()
+    run = results.Run(environment.device_name(device), METHODS[device.type], today, commit, {})
+    bench = Bench(BulkInputs(device), with_peers=peers and on_gpu)
+    for owner, case in common.progress(selection, "Timing"):
+        run.measurements.append(bench.measure(owner.name, case))
+        run.add_ratios(owner.name, owner.ratios)
+        run.versions = environment.versions(bench.working_peers.values())
+        if json:
+            results.save(json, run)  # after each case, so that an interrupted run keeps what it has
+
+    for table in tables.tables(run):
+        common.show(table)
+    common.say("\n".join([tables.caption(run), *tables.peer_notes(run)]))
+    if plot:
+        _draw(run, plot)
+    for case_run in run.measurements:
+        if problem := case_run.ours.problem:
+            repeat = ["bench", case_run.family, "--case", case_run.name, *["--small"] * small]
+            common.failure(f"{case_run.family} {case_run.name}", problem, *repeat)
+    common.finish(len(run.measurements) - len(run.right()), len(run.measurements), "checks of the timed cases")
+
+
+def report(
+    file: Annotated[Path, typer.Argument(help="Written by `bench --json`.")],
+    patterns: common.Patterns = None,
+    plot: PlotFolder = None,
+) -> None:
+    """Print saved benchmark results as Markdown."""
+    with common.user_errors():
+        run = results.load(file)
+        run.measurements = cases.matching(run.measurements, patterns or [], lambda measurement: measurement.name)
+        if plot:
+            _prepare_plots(plot)
+    typer.echo(tables.markdown(run), nl=False)
+    if plot:
+        _draw(run, plot)

@@ -1,0 +1,117 @@
+"""Options and output that the commands share."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import rich.box
+import rich.console
+import rich.progress
+import rich.table
+import typer
+
+from fusewright.harness import cases, compiling
+from fusewright.harness.cases import Case, Family
+from fusewright.harness.families import FAMILIES
+from fusewright.harness.tables import Table
+from fusewright.runtime import checks
+
+Item = TypeVar("Item")
+FamilyName = Annotated[str | None, typer.Argument(metavar="[FAMILY]", help=f"One of: {', '.join(FAMILIES)}.")]
+Patterns = Annotated[
+    list[str] | None, typer.Option("--case", "-k", help="Only cases with this name or shell pattern. May be repeated.")
+]
+ListOnly = Annotated[bool, typer.Option("--list", help="Print the names of the cases, and run nothing.")]
+Workers = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Compiler processes. Default: one a core.")]
+
+
+def console() -> rich.console.Console:
+    """Leaves brackets and numbers as they are, and does not squeeze tables that go to a file."""
+    return rich.console.Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def say(text: str, style: str | None = None) -> None:
+    console().print(text, style=style, soft_wrap=True)
+
+
+def show(table: Table) -> None:
+    drawn = rich.table.Table(title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for index, column in enumerate(table.columns):
+        drawn.add_column(column, justify="right" if index else "left", overflow="fold")
+    for cells in table.cells():
+        drawn.add_row(*cells)
+    console().print(drawn)
+
+
+def progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+    # No thread redraws the bar, since it would disturb the host timer.
+    terminal = rich.console.Console(stderr=True)
+    return rich.progress.track(
+        items,
+        description,
+        total,
+        auto_refresh=False,
+        console=terminal,
+        transient=True,
+        disable=not terminal.is_terminal,
+    )
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Turns a bad option or file into a message and exit status 2."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from error
+
+
+def families(name: str | None) -> list[Family]:
+    if name is None:
+        return list(FAMILIES.values())
+    checks.option("the family", name, FAMILIES)
+    return [FAMILIES[name]]
+
+
+def chosen(
+    name: str | None, patterns: list[str] | None, cases_of: Callable[[Family], Sequence[Case]]
+) -> list[tuple[Family, Case]]:
+    with user_errors():
+        every_case = [(family, case) for family in families(name) for case in cases_of(family)]
+        return cases.matching(every_case, patterns or [], lambda pair: pair[1].name)
+
+
+def list_and_exit(selection: Iterable[tuple[Family, cases.CheckCase | cases.BenchCase]]) -> None:
+    say("\n".join(dict.fromkeys(f"{family.name} {case.name}" for family, case in selection)))
+    raise typer.Exit
+
+
+def require_writable(path: Path) -> None:
+    """Fails before a long run, not after it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise PermissionError(f"{path} cannot be written")
+
+
+def compile_ahead(jobs: Sequence[compiling.Job], workers: int | None, run_length: int = 1) -> None:
+    """Fills Triton's cache on all cores. A kernel that fails here fails again, and is reported, when it runs."""
+    if len(jobs) > 2 and workers != 1:
+        for _ in progress(compiling.compile_all(jobs, workers, run_length=run_length), "Compiling", len(jobs)):
+            pass
+
+
+def failure(name: str, problem: str, *repeat: str) -> None:
+    say(f"FAILED {name}: {problem}", "red")
+    say(f"  repeat with: {shlex.join(['fusewright', *repeat])}")
+
+
+def finish(failed: int, total: int, noun: str) -> None:
+    if failed:
+        say(f"{failed} of {total} {noun} failed.", "bold red")
+        raise typer.Exit(1)
+    say(f"{total} of {total} {noun} passed.", "green")

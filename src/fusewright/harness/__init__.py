@@ -1,0 +1,1 @@
+"""Checks, benchmarks and offline compilation of every family. The `fusewright` command is its interface."""

@@ -1,0 +1,117 @@
+"""Checking and timing one benchmark case."""
+
+import importlib.util
+import statistics
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from fusewright.harness import accuracy, checking, timing
+from fusewright.harness.cases import BenchCase, Peer
+from fusewright.harness.ceilings import YARDSTICKS
+from fusewright.harness.inputs import BulkInputs
+from fusewright.runtime import backends
+
+
+@dataclass
+class Entry:
+    """How one contender did. A wrong answer is still timed; an exception is not."""
+
+    microseconds: float | None = None  # the median
+    spread: float | None = None  # between the quartiles of the turns, over the median
+    error: float | None = None
+    problem: str | None = None
+
+
+@dataclass
+class Measurement:
+    family: str
+    name: str
+    timer: str
+    ours: Entry = field(default_factory=Entry)
+    peers: dict[str, Entry] = field(default_factory=dict)
+    floors: dict[str, float] = field(default_factory=dict)  # microseconds, by ceiling
+    nbytes: int = 0
+    flops: int = 0
+    peak_bytes: int | None = None
+    backend: str | None = None
+    kernels: list[str] = field(default_factory=list)
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        ours = self.ours.microseconds
+        return {name: peer.microseconds / ours for name, peer in self.peers.items() if ours and peer.microseconds}
+
+    @property
+    def share_of_ceiling(self) -> float | None:
+        return max(self.floors.values()) / self.ours.microseconds if self.floors and self.ours.microseconds else None
+
+
+def _fill(entry: Entry, times: list[float]) -> None:
+    low, entry.microseconds, high = statistics.quantiles(times, n=4)
+    entry.spread = (high - low) / entry.microseconds
+
+
+class Bench:
+    """Measures cases one after another, on inputs that they share."""
+
+    def __init__(self, inputs: BulkInputs, *, with_peers: bool = True) -> None:
+        self._inputs, self._with_peers = inputs, with_peers
+        self.working_peers: dict[str, str] = {}  # the package of each peer that has run
+        # A peer's failed build can take a minute, so one that fails before it has ever run is not tried again.
+        self._broken_peers: dict[str, str] = {}
+
+    def measure(self, family: str, case: BenchCase) -> Measurement:
+        measurement = Measurement(family, case.name, case.timer)
+        try:
+            self._measure(case, measurement)
+        except Exception as error:
+            measurement.ours = Entry(problem=accuracy.describe(error))
+        return measurement
+
+    def _measure(self, case: BenchCase, measurement: Measurement) -> None:
+        device = self._inputs.device
+        with backends.backend("reference"):
+            workload = case.build(self._inputs)
+        measurement.nbytes, measurement.flops = workload.nbytes, workload.flops
+        with backends.trace() as dispatches:
+            measurement.peak_bytes = timing.peak_bytes(workload.ours.calls[0], device)
+        measurement.backend = "+".join(dict.fromkeys(dispatch.backend for dispatch in dispatches))
+        measurement.kernels = [f"{dispatch.kernel} {dispatch.config or ''}".strip() for dispatch in dispatches]
+        _, verdict = checking.attempt(workload.ours.trial)
+        measurement.ours = Entry(error=verdict.error, problem=verdict.problem)
+
+        stopwatches: dict[Hashable, timing.Stopwatch] = {
+            None: timing.stopwatch(workload.ours.calls, case.timer, device)
+        }
+        for peer in workload.peers:
+            if self._with_peers and importlib.util.find_spec(peer.package):
+                measurement.peers[peer.name], stopwatch = self._enter(peer, case)
+                if stopwatch:
+                    stopwatches[peer.name] = stopwatch
+        yardsticks = {kind: YARDSTICKS[kind](workload, self._inputs) for kind in workload.ceilings}
+        for kind, yardstick in yardsticks.items():
+            for index, calls in enumerate(yardstick.candidates):
+                stopwatches[kind, index] = timing.stopwatch(calls, case.timer, device)
+
+        times = timing.in_turns(stopwatches)
+        _fill(measurement.ours, times[None])
+        for name in measurement.peers.keys() & times.keys():
+            _fill(measurement.peers[name], times[name])
+        for kind, yardstick in yardsticks.items():
+            best = min(statistics.median(times[kind, index]) for index in range(len(yardstick.candidates)))
+            measurement.floors[kind] = best * yardstick.scale
+
+    def _enter(self, peer: Peer, case: BenchCase) -> tuple[Entry, timing.Stopwatch | None]:
+        if peer.name in self._broken_peers:
+            return Entry(problem=self._broken_peers[peer.name]), None
+        try:
+            contender = peer.build()
+            _, verdict = checking.attempt(contender.trial)
+            stopwatch = timing.stopwatch(contender.calls, case.timer, self._inputs.device)
+        except Exception as error:
+            problem = accuracy.describe(error)
+            if peer.name not in self.working_peers:
+                self._broken_peers[peer.name] = problem
+            return Entry(problem=problem), None
+        self.working_peers[peer.name] = peer.package
+        return Entry(error=verdict.error, problem=verdict.problem), stopwatch

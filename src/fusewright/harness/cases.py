@@ -1,0 +1,86 @@
+"""What a family gives the harness. A case's `build` is sent to other processes, so it must pickle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from fusewright.harness.accuracy import Expected
+from fusewright.harness.inputs import BulkInputs, Inputs
+from fusewright.runtime.target import Target
+
+Ceiling = Literal["read", "copy", "matmul"]
+Timer = Literal["graph", "host"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call, and what it should give. Both are keyed by the name of an output or a gradient."""
+
+    call: Callable[[], Mapping[str, torch.Tensor]]
+    expect: Callable[[], Mapping[str, Expected]]  # runs first, so `call` may overwrite its inputs
+
+
+@dataclass(frozen=True)
+class CheckCase:
+    name: str
+    operator: str
+    build: Callable[[Inputs], Trial]
+    tuned: bool = False  # a Hopper kernel, besides the portable one, must serve it
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One implementation of a workload."""
+
+    calls: Sequence[Callable[[], Any]]  # one for each copy of the inputs
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    package: str  # the peer is left out where this cannot be found
+    build: Callable[[], Contender]
+
+
+@dataclass(frozen=True)
+class Workload:
+    ours: Contender
+    nbytes: int  # the traffic that no implementation can avoid
+    flops: int = 0
+    ceilings: tuple[Ceiling, ...] = ()
+    peers: Sequence[Peer] = ()
+
+
+@dataclass(frozen=True)
+class BenchCase:
+    name: str  # cases whose names agree up to the last "/" share a geometric mean
+    build: Callable[[BulkInputs], Workload]
+    timer: Timer = "graph"
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    checks: Sequence[CheckCase]
+    benchmarks: Sequence[BenchCase]
+    small_benchmarks: Sequence[BenchCase]
+    # Cases that, together, reach every config that can be chosen on a target.
+    configs: Callable[[Target], Sequence[CheckCase]] = lambda target: ()
+    # Pairs of benchmark names, by a label for the first one's time over the second's.
+    ratios: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+
+Case = TypeVar("Case", CheckCase, BenchCase)
+Item = TypeVar("Item")
+
+
+def matching(items: Sequence[Item], patterns: Sequence[str], name_of: Callable[[Item], str]) -> list[Item]:
+    """The items whose names match any of the shell patterns; all of them if there is none."""
+    for pattern in patterns:
+        if not any(fnmatchcase(name_of(item), pattern) for item in items):
+            raise ValueError(f"no case matches {pattern!r}; their names are like {name_of(items[0])!r}")
+    return [item for item in items if any(fnmatchcase(name_of(item), pattern) for pattern in patterns or ["*"])]

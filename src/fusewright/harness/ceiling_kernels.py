@@ -1,0 +1,38 @@
+"""Kernels that only move memory. Importing this needs Triton."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewright.runtime import overlap
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.target import Target
+
+# (32-bit words a program, warps). Small blocks win at small sizes, and large ones at large sizes.
+BLOCKS = ((2048, 4), (8192, 8), (16384, 8))
+
+
+@triton.jit
+def read_words(source, checksums, count, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    overlap.await_inputs(OVERLAP)
+    overlap.admit_next_kernel(OVERLAP)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(source + offsets, mask=offsets < count, other=0)
+    tl.store(checksums + tl.program_id(0), tl.sum(words))
+
+
+@triton.jit
+def copy_words(source, destination, count, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    overlap.await_inputs(OVERLAP)
+    overlap.admit_next_kernel(OVERLAP)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(destination + offsets, tl.load(source + offsets, mask=offsets < count), mask=offsets < count)
+
+
+def launches(kernel: object, count: int, device: torch.device, target: Target) -> list[Launch]:
+    """One for each block size. They overlap their launches, as the operators do."""
+    early = target.has_dependent_launch
+    return [
+        Launch(kernel, device, (triton.cdiv(count, block),), count, block, early, num_warps=warps, launch_pdl=early)
+        for block, warps in BLOCKS
+    ]

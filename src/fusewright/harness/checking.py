@@ -1,0 +1,62 @@
+"""Running a case on a backend, and judging it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from fusewright.harness import accuracy, digests
+from fusewright.harness.cases import CheckCase, Trial
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime import backends
+from fusewright.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: accuracy.Verdict
+    digests: Mapping[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Inside, `torch.empty` gives NaN (or the largest integer), also within operators.
+
+    That is a side effect of PyTorch's deterministic mode.
+    """
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def kernel_backends(case: CheckCase, target: Target | None) -> tuple[str, ...]:
+    """The backends with a kernel for the case, best first. Without Triton there is only the reference."""
+    if target is None:
+        return ("reference",)
+    return ("hopper", "portable") if case.tuned and target.is_hopper else ("portable",)
+
+
+def attempt(trial: Trial) -> tuple[Mapping[str, torch.Tensor], accuracy.Verdict]:
+    with backends.backend("reference"):
+        expected = trial.expect()
+    # A forced backend holds for one thread, so the backward pass must stay on this one.
+    with poisoned_allocations(), torch.autograd.set_multithreading_enabled(False):
+        actual = trial.call()
+    return actual, accuracy.compare(actual, expected)
+
+
+def check(case: CheckCase, backend: str, device: torch.device, seed: int = 0) -> Outcome:
+    """An exception fails the case, and leaves the others to run."""
+    try:
+        with backends.backend("reference"):
+            trial = case.build(Inputs(device, seed))
+        with backends.backend(backend):
+            actual, verdict = attempt(trial)
+        return Outcome(verdict, {name: digests.digest(tensor) for name, tensor in actual.items()})
+    except Exception as error:
+        return Outcome(accuracy.Verdict(problem=accuracy.describe(error)))

@@ -1,0 +1,95 @@
+"""Compiling the kernels that cases reach, in several processes and without a GPU."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.harness import accuracy
+from fusewright.harness.cases import BenchCase, CheckCase
+from fusewright.harness.inputs import BulkInputs, Inputs
+from fusewright.runtime import backends
+from fusewright.runtime.target import GFX942, SM_80, SM_90, SM_100, Target
+
+TARGETS = {str(target): target for target in (SM_90, SM_80, SM_100, GFX942)}
+MOST_SPILLED_BYTES = 64  # on sm_90
+MOST_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    case: CheckCase | BenchCase
+    target: Target
+    backend: str | None = None  # None leaves the choice to the operator
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    shared_bytes: int
+    registers: int | None
+    spilled_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Build:
+    kernels: Sequence[Kernel] = ()
+    problem: str | None = None
+
+
+def judge(kernels: Sequence[Kernel], target: Target) -> str | None:
+    """What keeps these kernels from running well on the target, or None."""
+    problems = [] if kernels else ["no kernel was compiled"]
+    for kernel in kernels:
+        if kernel.shared_bytes > target.shared_bytes:
+            problems.append(
+                f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory of {target.shared_bytes}"
+            )
+        if target.is_hopper and (kernel.spilled_bytes or 0) > MOST_SPILLED_BYTES:
+            problems.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes, over {MOST_SPILLED_BYTES}")
+    return "; ".join(problems) or None
+
+
+def _start_worker() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    torch.set_num_threads(1)
+
+
+def _compile(job: Job) -> Build:
+    from fusewright.runtime.offline import compiling_for
+
+    cpu = torch.device("cpu")
+    try:
+        with backends.backend("reference"):
+            if isinstance(job.case, CheckCase):
+                call = job.case.build(Inputs(cpu)).call
+            else:
+                call = job.case.build(BulkInputs(cpu, hollow=True)).ours.calls[0]
+        with compiling_for(job.target) as compiled:
+            (backends.backend(job.backend)(call) if job.backend else call)()
+    except Exception as error:
+        return Build(problem=accuracy.describe(error))
+    kernels = [Kernel(found.name, found.shared_bytes, found.registers, found.spilled_bytes) for found in compiled]
+    return Build(kernels, judge(kernels, job.target))
+
+
+def compile_all(jobs: Sequence[Job], workers: int | None = None, *, run_length: int = 1) -> Iterator[Build]:
+    """Yields a build for each job, in order, and leaves the kernels in Triton's cache on disk.
+
+    A process takes `run_length` neighbouring jobs at a time, which saves work where they share kernels.
+    """
+    workers = max(1, min(workers or min(os.cpu_count() or 1, MOST_WORKERS), len(jobs)))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    done = 0
+    try:
+        for build in pool.map(_compile, jobs, chunksize=run_length):
+            done += 1
+            yield build
+    except BrokenProcessPool:
+        yield from [Build(problem="a compiler process died, on this case or one near it")] * (len(jobs) - done)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,5 @@
+"""The cases of each operator family. A new family adds a folder here, and its name below."""
+
+from fusewright.harness.families import mla, rope
+
+FAMILIES = {family.name: family for family in (mla.FAMILY, rope.FAMILY)}

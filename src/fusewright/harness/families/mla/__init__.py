@@ -1,0 +1,13 @@
+"""Cases for MLA decode and its cache."""
+
+from fusewright.harness.cases import Family
+from fusewright.harness.families.mla import cache_cases, decode_benchmarks, decode_checks
+
+FAMILY = Family(
+    "mla",
+    checks=[*decode_checks.CHECKS, *cache_cases.CHECKS],
+    benchmarks=[*decode_benchmarks.BENCHMARKS, *cache_cases.BENCHMARKS],
+    small_benchmarks=decode_benchmarks.SMALL_BENCHMARKS,
+    configs=decode_checks.configs,
+    ratios=decode_benchmarks.RATIOS,
+)

@@ -1,0 +1,215 @@
+"""Cases for RoPE, and for the ixformer calls that are built on it. Layouts are those of the models that use them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusewright import rope
+from fusewright.compat import ixformer
+from fusewright.harness.accuracy import CHAIN, PRODUCT, SINGLE_PRECISION, Expected, exactly
+from fusewright.harness.cases import BenchCase, CheckCase, Contender, Family, Trial, Workload
+from fusewright.harness.inputs import BulkInputs, Inputs, random_rotations
+from fusewright.rope import reference
+
+TABLE_ROWS = 16384
+HALF = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the calls of one case share."""
+
+    inputs: Inputs | BulkInputs
+    positions: torch.Tensor
+    cos_sin: torch.Tensor
+
+    def draw(self, *shape: int, dtype: torch.dtype = HALF) -> torch.Tensor:
+        return self.inputs.normal(len(self.positions), *shape, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Operation:
+    run: Callable[[], Any]  # returns a tensor or a tuple of them
+    expect: Callable[[], dict[str, Expected]]  # in the order of those results
+    names: Sequence[str]
+    moved: Sequence[torch.Tensor]  # once for each time that it is read or written
+    buffers: Sequence[torch.Tensor] = ()  # outputs that the caller provides
+
+    def trial(self) -> Trial:
+        def call() -> dict[str, torch.Tensor]:
+            for buffer in self.buffers:
+                buffer.fill_(torch.nan)
+            results = self.run()
+            return dict(zip(self.names, results if isinstance(results, tuple) else [results], strict=True))
+
+        return Trial(call, self.expect)
+
+
+def _rotate(style: str, tokens: Tokens, dtype: torch.dtype = HALF, in_place: bool = False) -> Operation:
+    x = tokens.draw(32, 128, dtype=dtype)
+    out = x if in_place else torch.empty_like(x)
+    limit = SINGLE_PRECISION if dtype == torch.float32 else PRODUCT
+    arguments = tokens.positions, tokens.cos_sin
+    return Operation(
+        partial(rope.rotate, x, *arguments, style=style, out=out),
+        lambda: {"out": Expected(reference.rotate(x.double(), *arguments, style=style), dtype, limit)},
+        ["out"],
+        moved=[x, out],
+        buffers=[] if in_place else [out],
+    )
+
+
+def _pair(query: torch.Tensor, key: torch.Tensor, heads: int) -> dict[str, Expected]:
+    return {"query": Expected(query, HALF), "key": Expected(key.expand(-1, heads, -1), HALF)}
+
+
+def _mla_rope(tokens: Tokens) -> Operation:
+    """DeepSeek-V3: the last 64 of each head's 192 columns."""
+    heads = 128
+    query, key_out = tokens.draw(heads, 192)[..., 128:], tokens.draw(heads, 192)[..., 128:]
+    key, positions, table = tokens.draw(1, 576)[..., 512:], tokens.positions, tokens.cos_sin
+    return Operation(
+        partial(ixformer.mla_rope, positions, query, key, key_out, table),
+        lambda: _pair(*ixformer.ref_mla_rope(positions, query.double(), key.double(), table), heads),
+        ["query", "key"],
+        moved=[query, query, key, key_out],
+        buffers=[key_out],
+    )
+
+
+def _mla_rope_phi(tokens: Tokens) -> Operation:
+    """MiniCPM3: the last 32 of each head's 96 columns."""
+    heads = 40
+    query, key_out = tokens.draw(heads, 96)[..., 64:], tokens.draw(heads, 96)[..., 64:]
+    key, positions, table, k = tokens.draw(1, 288)[..., 256:], tokens.positions, tokens.cos_sin, 4096
+    return Operation(
+        partial(ixformer.mla_rope_phi, positions, query, key, key_out, table, (positions > k).any(), k),
+        lambda: _pair(*ixformer.ref_mla_rope_phi(positions, query.double(), key.double(), table, k), heads),
+        ["query", "key"],
+        moved=[query, query, key, key_out],
+        buffers=[key_out],
+    )
+
+
+def _minicpm3_rope(tokens: Tokens) -> Operation:
+    heads = 40
+    query, key = tokens.draw(heads, 96)[..., 64:], tokens.draw(1, 288)[..., 256:]
+    outs = tokens.draw(heads, 32), tokens.draw(1, 32)
+    rows = tokens.positions, tokens.positions % 2 * 4096, tokens.cos_sin
+    return Operation(
+        partial(ixformer.minicpm3_fused_rope, *rows, query, key, *outs),
+        lambda: _pair(*ixformer.ref_minicpm3_fused_rope(*rows, query.double(), key.double()), heads=1),
+        ["query", "key"],
+        moved=[query, key, *outs],
+        buffers=outs,
+    )
+
+
+def _copies(key: torch.Tensor, value: torch.Tensor) -> dict[str, Expected]:
+    return {"key": exactly(key), "value": exactly(value)}
+
+
+def _mla_copy_kv(tokens: Tokens) -> Operation:
+    heads = 128
+    key_nope, value_nope = tokens.draw(heads, 256).chunk(2, dim=-1)
+    key, value = tokens.draw(heads, 192), tokens.draw(heads, 192)
+    return Operation(
+        partial(ixformer.mla_copy_kv, key_nope, value_nope, key, value),
+        lambda: _copies(*ixformer.ref_mla_copy_kv(key[..., 128:], key_nope, value_nope)),
+        ["key", "value"],
+        moved=[key_nope, value_nope, key[..., :128], value],
+        buffers=[key[..., :128], value],
+    )
+
+
+def _minicpm3_copy_kv(tokens: Tokens) -> Operation:
+    heads = 40
+    k_nope, v = tokens.draw(heads, 128).chunk(2, dim=-1)
+    k_pe, outs = tokens.draw(1, 32), (tokens.draw(heads, 96), tokens.draw(heads, 96))
+    return Operation(
+        partial(ixformer.minicpm3_fused_copy_kv, k_nope, k_pe, v, *outs),
+        lambda: _copies(*ixformer.ref_mla_copy_kv(k_pe, k_nope, v)),
+        ["key", "value"],
+        moved=[k_nope, k_pe, v, *outs],
+        buffers=outs,
+    )
+
+
+def _tokens(inputs: Inputs | BulkInputs, count: int, width: int) -> Tokens:
+    positions = inputs.permutation(TABLE_ROWS // 2)[:count]
+    return Tokens(inputs, positions, random_rotations(inputs, TABLE_ROWS, width))
+
+
+Builder = Callable[[Tokens], Operation]
+
+
+def _check(build: Builder, width: int, inputs: Inputs) -> Trial:
+    return build(_tokens(inputs, 7, width)).trial()
+
+
+def _check_gradient(style: str, inputs: Inputs) -> Trial:
+    """On a strided view, with offsets, and with columns past the table's width."""
+    tokens = _tokens(inputs, 7, 48)
+    x, incoming, offsets = tokens.draw(3, 80)[..., 16:], tokens.draw(3, 64), inputs.integers(100, 7)
+
+    def differentiate(rotate: Callable[..., torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        leaf = x.to(dtype).detach().requires_grad_()
+        out = rotate(leaf, tokens.positions, tokens.cos_sin, style=style, offsets=offsets)
+        return {"out": out, "x.grad": torch.autograd.grad(out, leaf, incoming.to(dtype))[0]}
+
+    def expect() -> dict[str, Expected]:
+        wide = differentiate(reference.rotate, torch.float64)
+        return {"out": Expected(wide["out"].detach(), HALF), "x.grad": Expected(wide["x.grad"], HALF, CHAIN)}
+
+    return Trial(partial(differentiate, rope.rotate, HALF), expect)
+
+
+def _bench(build: Builder, width: int, count: int, inputs: BulkInputs) -> Workload:
+    tokens = _tokens(inputs, count, width)
+    first = build(tokens)
+    nbytes = sum(tensor.nbytes for tensor in first.moved)
+    operations = [first, *(build(tokens) for _ in range(inputs.copies(nbytes) - 1))]
+    return Workload(Contender([operation.run for operation in operations], first.trial()), nbytes, ceilings=("copy",))
+
+
+# By name: the operator, how to build a call, and the table's width.
+_TIMED: dict[str, tuple[str, Builder, int]] = {
+    **{f"rotate/{style}": ("rope.rotate", partial(_rotate, style), 128) for style in reference.STYLES},
+    "rotate/in-place": ("rope.rotate", partial(_rotate, "halves", in_place=True), 128),
+    **{
+        f"ixformer/{name}": (f"compat.ixformer.{name}", build, width)
+        for name, build, width in [
+            ("mla_rope", _mla_rope, 64),
+            ("mla_rope_phi", _mla_rope_phi, 32),
+            ("minicpm3_fused_rope", _minicpm3_rope, 32),
+            ("mla_copy_kv", _mla_copy_kv, 2),
+            ("minicpm3_fused_copy_kv", _minicpm3_copy_kv, 2),
+        ]
+    },
+}
+_CHECKED: dict[str, tuple[str, Builder, int]] = {
+    **_TIMED,
+    "rotate/fp32": ("rope.rotate", partial(_rotate, "interleaved", dtype=torch.float32), 64),
+    "rotate/fp16": ("rope.rotate", partial(_rotate, "halves", dtype=torch.float16), 96),
+}
+
+
+def _benchmarks(count: int, names: Sequence[str]) -> list[BenchCase]:
+    return [BenchCase(f"{count}/{name}", partial(_bench, *_TIMED[name][1:], count)) for name in names]
+
+
+FAMILY = Family(
+    "rope",
+    checks=[
+        *(
+            CheckCase(name, operator, partial(_check, build, width))
+            for name, (operator, build, width) in _CHECKED.items()
+        ),
+        *(CheckCase(f"gradient/{style}", "rope.rotate", partial(_check_gradient, style)) for style in reference.STYLES),
+    ],
+    benchmarks=_benchmarks(8192, list(_TIMED)),
+    small_benchmarks=_benchmarks(256, ["rotate/halves", "ixformer/mla_rope", "ixformer/mla_copy_kv"]),
+)

@@ -1,0 +1,46 @@
+"""The kernels compile for GPUs that are not here. `fusewright compile` does the same for every config."""
+
+import pytest
+
+from fusewright.harness import checking, compiling
+from fusewright.harness.families import FAMILIES
+from fusewright.runtime.target import GFX942, SM_80, SM_90, SM_100, has_triton
+
+pytestmark = pytest.mark.skipif(not has_triton(), reason="needs Triton")
+
+CASES = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
+# Every portable kernel and cache format once. sm_80 has no FP8 conversions, and gfx942 little shared memory.
+PORTABLE = [
+    "mla/decode/bf16/128-heads",
+    "mla/decode/fp8/fp8-query",
+    "mla/decode/fp8_block/paged",
+    "mla/decode/mxfp4/paged",
+    "mla/append/mxfp4",
+    "mla/gather/fp8",
+    "mla/rope_append/fp8_block",
+    "mla/merge/bf16",
+    "rope/ixformer/mla_rope",
+    "rope/ixformer/minicpm3_fused_copy_kv",
+]
+BUILDS = [(name, SM_90) for name in CASES] + [(name, target) for target in (SM_80, SM_100, GFX942) for name in PORTABLE]
+
+
+@pytest.fixture(scope="module")
+def builds():
+    jobs = [compiling.Job(CASES[name], gpu, checking.kernel_backends(CASES[name], gpu)[0]) for name, gpu in BUILDS]
+    return dict(zip(BUILDS, compiling.compile_all(jobs), strict=True))
+
+
+@pytest.mark.parametrize("name, target", BUILDS, ids=str)
+def test_kernels_compile_within_the_targets_limits(builds, name, target):
+    assert builds[name, target].problem is None
+
+
+def test_spills_and_shared_memory_are_judged():
+    def judge(target, shared_bytes=0, spilled_bytes=0):
+        return compiling.judge([compiling.Kernel("kernel", shared_bytes, 32, spilled_bytes)], target)
+
+    assert judge(SM_90, SM_90.shared_bytes, 64) is None
+    assert "spills 72 bytes" in judge(SM_90, spilled_bytes=72)
+    assert "shared memory" in judge(GFX942, shared_bytes=65_537)
+    assert compiling.judge([], SM_90) == "no kernel was compiled"
