@@ -80,4 +80,6 @@ def compare(actual: Mapping[str, torch.Tensor], expected: Mapping[str, Expected]
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}"
+    """With its causes, since Triton gives one exception for each function that it was inside."""
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    return f"{text}\n{describe(error.__cause__)}" if error.__cause__ else text
