@@ -50,8 +50,8 @@ def run(device):
 
 @pytest.fixture(params=[False, True], ids=["from bits", "native"])
 def has_fp8(request, device):
-    if request.param and device.type == "cuda" and not target_of(device).has_fp8:
-        pytest.skip("needs a GPU that converts FP8")
+    if request.param and device.type == "cuda" and not (target_of(device).has_fp8 and target_of(device).arch >= 90):
+        pytest.skip("needs sm_90 or later")
     return request.param
 
 

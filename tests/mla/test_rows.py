@@ -35,6 +35,7 @@ def spaced_pages(tensor):
 
 def stored_bytes(cache):
     parts = [part for part in take_apart(cache)[:2] if part is not None]
+    parts = [part.view(torch.uint8) if part.dtype.itemsize == 1 else part for part in parts]
     return torch.cat([part.flatten(0, -2).contiguous().view(torch.uint8) for part in parts], dim=-1)
 
 
@@ -237,13 +238,24 @@ def test_compiled_calls_write_through_views(device, kind):
     results = []
     for function in layer, torch.compile(layer, fullgraph=True, backend="inductor" if kv.is_cuda else "aot_eager"):
         cache, own_query = rearranged(start, torch.clone), query.clone()
-        scale = cache.scale.view(torch.float8_e8m0fnu) if format == "mxfp4" else cache.scale
-        rows = function(
-            cache.data.view(exotic.get(format, cache.data.dtype)), scale, kv, some_slots(device), own_query, inputs
-        )
+        pool = cache.data.view(exotic.get(format, cache.data.dtype))
+        rows = function(pool, cache.scale, kv, some_slots(device), own_query, inputs)
         results.append((rows, own_query, stored_bytes(cache)))
     assert not torch.equal(results[0][2], stored_bytes(start))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_compiled_function_reads_what_it_wrote_to_a_cache_from_outside(device):
+    def layer(cache, kv, slots):
+        append(cache[1], kv, slots)
+        return gather(LatentCache(cache.data, "mxfp4", cache.scale)[1], slots)
+
+    plain, kv, slots = filled("mxfp4", device, (2, 6, 4)), some_rows(device), some_slots(device)
+    padded = torch.nn.functional.pad(plain.scale.flatten(0, 2), (0, 6, 0, 16))
+    cache = LatentCache(plain.data.clone().view(torch.float4_e2m1fn_x2), "mxfp4", padded.view(torch.float8_e8m0fnu))
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if kv.is_cuda else "aot_eager")
+    assert torch.equal(compiled(cache, kv, slots), layer(plain, kv, slots))
+    assert torch.equal(stored_bytes(cache), stored_bytes(plain))
 
 
 def test_gradients_are_refused(device):

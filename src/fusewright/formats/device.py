@@ -23,7 +23,10 @@ def decode_e4m3(bits, HAS_FP8: tl.constexpr):
 
 @triton.jit
 def encode_e4m3(values, HAS_FP8: tl.constexpr):
-    """fp32 to uint8. Rounds to nearest even, saturates at 448, and keeps NaN."""
+    """fp32 to uint8. Rounds to nearest even, saturates at 448, and keeps NaN.
+
+    Pass False on sm_89: there Triton truncates to fp16 first, which turns values just past a tie into ties.
+    """
     if HAS_FP8:
         bits = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:

@@ -50,13 +50,15 @@ class LatentCache:
         if data.dim() == 0:
             raise ValueError("data has shape []; accepted: [..., columns]")
         checks.integer("latent_dim", latent_dim, 1)
-        self.data = data if format == "native" else _viewed(data, _DATA_DTYPES[format][0])
         self.format, self.latent_dim = format, latent_dim
-        self.rope = None if rope is None else _checked_rope(rope, self.data, format, latent_dim)
+        if rope is not None:
+            _check_rope(rope, data, format, latent_dim)
         self.width = _stored_width(data, format, latent_dim) + (0 if rope is None else rope.shape[-1])
         _check_width(self.width, format, latent_dim)
         self.rope_dim = self.width - latent_dim
-        self.scale = _checked_scale(scale, self.data, format)
+        self.scale = _checked_scale(scale, data, format)
+        # These keep the dtypes they came in, because torch.compile cannot write through a view of another dtype.
+        self._data, self._rope = data, rope
 
     @classmethod
     def quantize(
@@ -105,13 +107,24 @@ class LatentCache:
         return cls(torch.zeros((*leading, columns), dtype=stored, device=device), format, scale, latent_dim)
 
     @property
+    def data(self) -> torch.Tensor:
+        """float8_e4m3fn for "fp8", and uint8 for "fp8_block" and "mxfp4", whichever dtype was given."""
+        return self._data if self.format == "native" else _viewed(self._data, _DATA_DTYPES[self.format][0])
+
+    @property
+    def rope(self) -> torch.Tensor | None:
+        return (
+            _viewed(self._rope, torch.float8_e4m3fn) if self.format == "fp8" and self._rope is not None else self._rope
+        )
+
+    @property
     def shape(self) -> torch.Size:
         """The logical shape, [..., width]."""
-        return torch.Size((*self.data.shape[:-1], self.width))
+        return torch.Size((*self._data.shape[:-1], self.width))
 
     @property
     def device(self) -> torch.device:
-        return self.data.device
+        return self._data.device
 
     def dequantize(self) -> torch.Tensor:
         """The stored values as fp32 [..., width]."""
@@ -128,8 +141,8 @@ class LatentCache:
         index = index if isinstance(index, tuple) else (index,)
         index = (*index, slice(None)) if any(part is Ellipsis for part in index) else (*index, ..., slice(None))
         scale = self.scale[index] if self.format == "mxfp4" and self.scale is not None else self.scale
-        rope = None if self.rope is None else self.rope[index]
-        return LatentCache(self.data[index], self.format, scale, self.latent_dim, rope=rope)
+        rope = None if self._rope is None else _indexed(self._rope, index)
+        return LatentCache(_indexed(self._data, index), self.format, scale, self.latent_dim, rope=rope)
 
     def __repr__(self) -> str:
         return f"LatentCache({list(self.shape)}, {self.format!r}, latent_dim={self.latent_dim}, device='{self.device}')"
@@ -137,6 +150,13 @@ class LatentCache:
 
 def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _indexed(tensor: torch.Tensor, index: tuple[Any, ...]) -> torch.Tensor:
+    gives_view = all(part is None or part is Ellipsis or isinstance(part, int | slice) for part in index)
+    if gives_view or tensor.dtype.itemsize > 1:
+        return tensor[index]
+    return tensor.view(torch.uint8)[index]  # PyTorch cannot gather every one-byte dtype
 
 
 def _stored_width(data: torch.Tensor, format: str, latent_dim: int) -> int:
@@ -172,7 +192,7 @@ def _check_request(name: str, shape: Sequence[int], format: str, scale: object, 
         raise ValueError(f"scale is given; accepted for {format!r}: None, since only 'fp8' has one scale to choose")
 
 
-def _checked_rope(rope: torch.Tensor, data: torch.Tensor, format: str, latent_dim: int) -> torch.Tensor:
+def _check_rope(rope: torch.Tensor, data: torch.Tensor, format: str, latent_dim: int) -> None:
     if format not in ("native", "fp8"):
         raise ValueError(f"rope is given; accepted for {format!r}: None, since its rows hold the RoPE columns")
     checks.tensors(rope=rope)
@@ -181,7 +201,6 @@ def _checked_rope(rope: torch.Tensor, data: torch.Tensor, format: str, latent_di
     checks.same_device(data=data, rope=rope)
     if data.shape[-1] != latent_dim:
         raise ValueError(f"data has {data.shape[-1]} columns; accepted beside rope: latent_dim, which is {latent_dim}")
-    return _viewed(rope, data.dtype)
 
 
 def _checked_scale(scale: torch.Tensor | float | None, data: torch.Tensor, format: str) -> torch.Tensor | None:

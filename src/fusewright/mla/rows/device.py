@@ -89,7 +89,7 @@ def _write_fp8_blocks(data, latent, live, LAYOUT: tl.constexpr):
     blocks = _blocks(latent, 128)
     scales = formats.fp8_block_scales(formats.block_peaks(blocks))
     scaled = tl.reshape(blocks * tl.div_rn(1.0, scales)[:, :, None], latent.shape)
-    store_columns(data[0], data[1], formats.encode_e4m3(scaled, LAYOUT.has_fp8), live, 0, LAYOUT.latent_dim)
+    store_columns(data[0], data[1], formats.encode_e4m3(scaled, LAYOUT.encodes_fp8), live, 0, LAYOUT.latent_dim)
     _store_field(data[0], data[1], scales, live, LAYOUT.latent_dim, LAYOUT.latent_dim // 128, LAYOUT.whole_words)
 
 
@@ -114,7 +114,7 @@ def write_latent(data, side, factor, latent, live, LAYOUT: tl.constexpr):
         _write_fp8_blocks(data, latent, live, LAYOUT)
     else:
         if LAYOUT.format == "fp8":
-            latent = formats.encode_e4m3(latent.to(tl.float32) * tl.div_rn(1.0, factor), LAYOUT.has_fp8)
+            latent = formats.encode_e4m3(latent.to(tl.float32) * tl.div_rn(1.0, factor), LAYOUT.encodes_fp8)
         store_columns(data[0], data[1], latent, live, 0, LAYOUT.latent_dim)
 
 
@@ -127,7 +127,7 @@ def write_rope(data, side, factor, rope, live, LAYOUT: tl.constexpr):
         _store_field(data[0], data[1], rope.to(tl.bfloat16), live, START, LAYOUT.rope_dim, LAYOUT.whole_words)
     else:
         if LAYOUT.format == "fp8":
-            rope = formats.encode_e4m3(rope.to(tl.float32) * tl.div_rn(1.0, factor), LAYOUT.has_fp8)
+            rope = formats.encode_e4m3(rope.to(tl.float32) * tl.div_rn(1.0, factor), LAYOUT.encodes_fp8)
         store_columns(side[0], side[1], rope, live, START, START + LAYOUT.rope_dim)
 
 
@@ -152,12 +152,14 @@ def read_row(data, side, scale, live, LAYOUT: tl.constexpr):
         bits = load_columns(data[0], data[1], live, 0, LAYOUT.latent_tile, LATENT)
         scales = _load_field(data[0], data[1], live, tl.float32, LATENT, LATENT // 128, bits.shape[1] // 128, WORDS)
         rope = _load_field(data[0], data[1], live, tl.bfloat16, START, LAYOUT.rope_dim, LAYOUT.rope_tile, WORDS)
-        latent = tl.reshape(_blocks(formats.decode_e4m3(bits, LAYOUT.has_fp8), 128) * scales[:, :, None], bits.shape)
+        latent = tl.reshape(
+            _blocks(formats.decode_e4m3(bits, LAYOUT.decodes_fp8), 128) * scales[:, :, None], bits.shape
+        )
     else:
         latent = load_columns(data[0], data[1], live, 0, LAYOUT.latent_tile, LATENT)
         rope = load_columns(side[0], side[1], live, START, LAYOUT.rope_tile, START + LAYOUT.rope_dim)
         if LAYOUT.format == "fp8":
             factor = tl.load(scale)
-            latent = formats.decode_e4m3(latent, LAYOUT.has_fp8).to(tl.float32) * factor
-            rope = formats.decode_e4m3(rope, LAYOUT.has_fp8).to(tl.float32) * factor
+            latent = formats.decode_e4m3(latent, LAYOUT.decodes_fp8).to(tl.float32) * factor
+            rope = formats.decode_e4m3(rope, LAYOUT.decodes_fp8).to(tl.float32) * factor
     return latent, rope

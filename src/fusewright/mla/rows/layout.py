@@ -16,7 +16,7 @@ Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 def take_apart(cache: LatentCache) -> Parts:
     """(data, side, scale). `side` also has a row a token: MXFP4 scales or RoPE columns. `scale` is only read."""
-    return (cache.data, cache.scale, None) if cache.format == "mxfp4" else (cache.data, cache.rope, cache.scale)
+    return (cache._data, cache.scale, None) if cache.format == "mxfp4" else (cache._data, cache._rope, cache.scale)
 
 
 def assemble(
@@ -27,11 +27,14 @@ def assemble(
     return LatentCache(data, format, scale, latent_dim, rope=side)
 
 
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype == torch.uint8 or tensor.dtype.itemsize > 1 else tensor.view(torch.uint8)
+
+
 def pointers(data: torch.Tensor, side: torch.Tensor | None, scale: torch.Tensor | None) -> Parts:
-    """The parts as a kernel takes them: FP8 as bytes, and `data` again in place of an absent `side`."""
-    if data.dtype == torch.float8_e4m3fn:
-        data, side = data.view(torch.uint8), None if side is None else side.view(torch.uint8)
-    return data, data if side is None else side, scale
+    """The parts as a kernel takes them: narrow dtypes as bytes, and `data` again in place of an absent `side`."""
+    data = _as_bytes(data)
+    return data, data if side is None else _as_bytes(side), scale
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class Layout:
     row_multiple: int  # divides the offset of every row of `data`, and so bounds the width of an access
     whole_words: bool  # whether the fp32 and bf16 fields of an "fp8_block" row are contiguous and aligned
     largest_scale: int
-    has_fp8: bool
+    decodes_fp8: bool
+    encodes_fp8: bool
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -89,6 +93,7 @@ def describe(cache: LatentCache, dtype: torch.dtype, target: Target, *, writing:
         row_multiple=row_multiple,
         whole_words=is_block_fp8 and data.stride(-1) == 1 and math.gcd(data.data_ptr(), *data_strides[:2]) % 4 == 0,
         largest_scale=mxfp4.largest_scale(dtype),
-        has_fp8=target.has_fp8,
+        decodes_fp8=target.has_fp8,
+        encodes_fp8=target.has_fp8 and target.arch != 89,  # there Triton truncates to fp16 first, and rounds wrongly
     )
     return data_strides, side_strides, math.prod(data.shape[:-1]), max(data.shape[-2], 1), layout
