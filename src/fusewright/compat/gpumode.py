@@ -1,0 +1,71 @@
+"""The call of GPU MODE's "mixed-mla" task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusewright import mla
+from fusewright.runtime import checks
+
+__all__ = ["mla_decode"]
+
+_ENTRIES = ("bf16", "fp8", "mxfp4")  # of kv_data, the most precise first
+
+Task = tuple[torch.Tensor, Mapping[str, Any], torch.Tensor, torch.Tensor, Mapping[str, Any]]
+
+
+def _entry_name(kv_data: Mapping[str, Any], kv_format: str | None) -> str:
+    if kv_format is not None:
+        checks.option("kv_format", kv_format, _ENTRIES)
+    wanted = _ENTRIES if kv_format is None else (kv_format,)
+    for name in wanted:
+        if kv_data.get(name) is not None:
+            return name
+    present = [name for name, entry in kv_data.items() if entry is not None]
+    raise ValueError(f"kv_data has the entries {present}; accepted: one that has {' or '.join(map(repr, wanted))}")
+
+
+def _rows(name: str, data: torch.Tensor) -> torch.Tensor:
+    checks.tensors(**{name: data})
+    checks.shape(name, data, "tokens", 1, "columns")
+    return data[:, 0]
+
+
+def _cache(kv_data: Mapping[str, Any], format: str, latent_dim: int) -> mla.LatentCache:
+    entry, name = kv_data[format], f"kv_data['{format}']"
+    if format == "bf16":
+        return mla.LatentCache(_rows(name, entry), "native", latent_dim=latent_dim)
+    if not isinstance(entry, tuple | list) or len(entry) != 2 or entry[1] is None:
+        raise TypeError(f"{name} is a {type(entry).__name__}; accepted: a pair of data and scale")
+    data, scale = entry
+    if format == "mxfp4" and isinstance(scale, torch.Tensor) and scale.dim() == 3:
+        scale = _rows(f"the scale of {name}", scale)
+    return mla.LatentCache(_rows(name, data), format, scale, latent_dim)
+
+
+def mla_decode(data: Task, *, kv_format: str | None = None) -> torch.Tensor:
+    """Causal MLA decode of (q, kv_data, qo_indptr, kv_indptr, config). q [T, H, 576] gives [T, H, 512].
+
+    `kv_data` holds the same tokens in any of these forms. `kv_format` names the one to read; the default is the
+    most precise that is present.
+
+        "bf16":  [tokens, 1, 576]
+        "fp8":   (float8_e4m3fn [tokens, 1, 576], one fp32 scale)
+        "mxfp4": (packed codes [tokens, 1, 288], e8m0 scales [tokens, 18], which may be padded)
+
+    `config` needs "sm_scale". Its "v_head_dim" (512) and "q_seq_len" (a hint for speed) are read if present.
+    """
+    if not isinstance(data, tuple | list) or len(data) != 5:
+        came = f"has {len(data)} items" if isinstance(data, tuple | list) else f"is a {type(data).__name__}"
+        raise TypeError(f"data {came}; accepted: (q, kv_data, qo_indptr, kv_indptr, config)")
+    q, kv_data, qo_indptr, kv_indptr, config = data
+    for name, value in (("kv_data", kv_data), ("config", config)):
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{name} is a {type(value).__name__}; accepted: a dict")
+    if "sm_scale" not in config:
+        raise ValueError(f"config has the entries {list(config)}; accepted: one that has 'sm_scale'")
+    cache = _cache(kv_data, _entry_name(kv_data, kv_format), config.get("v_head_dim", 512))
+    return mla.decode_ragged(
+        q, cache, qo_indptr, kv_indptr, sm_scale=config["sm_scale"], max_seqlen_q=config.get("q_seq_len")
+    )
