@@ -1,0 +1,61 @@
+"""Runs every example, and every python block of the README and the docs."""
+
+import re
+import runpy
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<tag>[^`\n]*)\n(?P<code>.*?)^ *(?P=fence) *$", re.MULTILINE | re.DOTALL)
+
+
+def python_blocks(page):
+    """Each is padded with empty lines, so that a traceback points into the page."""
+    text = page.read_text(encoding="utf-8")
+    return [
+        "\n" * text.count("\n", 0, block.start("code")) + textwrap.dedent(block["code"])
+        for block in FENCE.finditer(text)
+        if block["tag"].strip() == "python"
+    ]
+
+
+def run_page(page):
+    namespace = {"__name__": "__main__"}
+    for code in python_blocks(page):
+        exec(compile(code, str(page), "exec"), namespace)
+
+
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]) if python_blocks(page)]
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_example_runs(example, capsys):
+    if "from transformers" in example.read_text(encoding="utf-8"):
+        pytest.importorskip("transformers")
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_page_runs(page):
+    run_page(page)
+
+
+def test_examples_and_pages_are_found():
+    assert EXAMPLES and PAGES
+
+
+def test_a_broken_block_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nzero = 0\n```\n```text\nnot run\n```\n- item\n  ```python\n  1 / zero\n  ```\n")
+    with pytest.raises(ZeroDivisionError) as failure:
+        run_page(page)
+    assert failure.traceback[-1].lineno + 1 == 9
