@@ -37,4 +37,5 @@ def merge_parts(
 
     result = weighted * (1.0 / tl.where(total == 0.0, 1.0, total))
     tl.store(merged + rows * WIDTH + columns, result.to(merged.dtype.element_ty), inside)
-    tl.store(merged_lse + rows, peak + tl.log(total), present & (tl.program_id(1) == 0))
+    if tl.program_id(1) == 0:
+        tl.store(merged_lse + rows, peak + tl.log(total), present)
