@@ -2,5 +2,7 @@
 
 from fusewright.mla.api import decode, decode_ragged
 from fusewright.mla.cache import LatentCache
+from fusewright.mla.merging.api import merge
+from fusewright.mla.rows.api import append, gather, rope_append
 
-__all__ = ["LatentCache", "decode", "decode_ragged"]
+__all__ = ["LatentCache", "append", "decode", "decode_ragged", "gather", "merge", "rope_append"]

@@ -29,17 +29,23 @@ def key_limits(call, segment, rows):
 
 
 @triton.jit
-def key_places(call, segment, tokens, SPEC: tl.constexpr):
-    """The page of each token, and its place in that page. Without a table, a request has one page."""
-    request = segment.request.to(tl.int64)
-    if call.tensors.table is None:
-        pages, places = request, tokens
-    else:
+def load_pages(call, segment, tokens, SPEC: tl.constexpr):
+    """The page of each token, unchecked. Without a table, a request has one page."""
+    pages = segment.request
+    if call.tensors.table is not None:
         entries = (tokens.to(tl.uint32) // SPEC.page_size).to(tl.int64) * call.strides.table_column
-        pages = tl.load(call.tensors.table + request * call.sizes.table_row + entries, tokens < segment.end, 0)
-        pages = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1).to(tl.int64)
-        places = tokens.to(tl.uint32) % SPEC.page_size
-    return pages, places.to(tl.int64)
+        row = call.tensors.table + segment.request.to(tl.int64) * call.sizes.table_row
+        pages = tl.load(row + entries, tokens < segment.end, 0)
+    return pages
+
+
+@triton.jit
+def key_places(call, pages, tokens, SPEC: tl.constexpr):
+    """Each token's page, clamped into the cache, and its place in that page."""
+    if call.tensors.table is not None:
+        pages = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1)
+        tokens = tokens.to(tl.uint32) % SPEC.page_size
+    return pages.to(tl.uint32).to(tl.int64), tokens.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -85,9 +91,9 @@ def score_scale(call, SPEC: tl.constexpr):
 
 
 @triton.jit
-def capped(call, scores):
+def capped(call, scores, SPEC: tl.constexpr):
     """Applies the soft cap, if there is one, to scores in base 2."""
-    if call.sizes.soft_cap > 0:
+    if SPEC.capped:
         cap = call.sizes.soft_cap * LOG2_E
         x = scores * (1.0 / cap)
         # Near 0 the closed form cancels, by an amount that a large cap would magnify.
@@ -126,7 +132,7 @@ def head_slot(call, worker):
 @triton.jit
 def partial_rows(call, slot, SPEC: tl.constexpr):
     """A slot's outputs [rows, latent] for this group, and its LSEs [rows], in base 2."""
-    block = (slot * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (SPEC.rows * (SPEC.latent + 4))
+    block = (slot * tl.num_programs(0) + tl.program_id(0)) * (SPEC.rows * (SPEC.latent + 4))
     outputs = call.tensors.partials + block
     return outputs, (outputs + SPEC.rows * SPEC.latent).to(tl.pointer_type(tl.float32))
 

@@ -1,9 +1,13 @@
 """Chooses a decode kernel, its tiles, and how many workers share the batch."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 
 from fusewright.runtime.target import Target
 
+_X = dict(staged=0, held=3, hand=2, wt=32, ws=5, pdl=1, half=1, merge=1, stages=0, rows=0, span=0, mw=4, mr=128, a=0, b=0, c=0)
+XT = namedtuple("XT", _X, defaults=_X.values())
+X = XT()
 HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 MOST_RAGGED_GROUPS = 16
 INVARIANT_BLOCKS, INVARIANT_TOKENS = 32, 512  # the most blocks for one request, and the fewest keys for each
@@ -45,15 +49,15 @@ def _ceil(total: int, size: int) -> int:
 
 
 def _hopper_tiling(shape: Shape) -> Tiling:
-    if shape.format == "native" and shape.query_rows > 32 and not shape.mixed:
-        return Tiling("wide", 64, 32, 5)
+    if shape.format == "native" and shape.query_rows > 32 and not shape.mixed and not X.rows:
+        return Tiling("wide", 64, X.wt, X.ws)
     rows = 16 if shape.query_rows <= 16 or shape.mixed else 32
     stages = {"native": 2, "fp8": 4, "fp8_block": 4, "mxfp4": 2}[shape.format]
     if rows == 32 and shape.format != "native":
         stages = min(stages, 3)
     if shape.latent == 256 and shape.format in ("native", "mxfp4"):
         stages = 4
-    return Tiling("narrow", rows, 64, stages)
+    return Tiling("narrow", X.rows or rows, 64, X.stages or stages)
 
 
 def _portable_tiling(shape: Shape, target: Target) -> Tiling:
@@ -67,7 +71,7 @@ def choose(shape: Shape, target: Target, hopper: bool) -> Config:
     groups = max(1, _ceil(shape.query_rows, tiling.rows))
     tiles = max(1, _ceil(shape.capacity, tiling.tokens))
     # A piece costs a partial result, written and read back: as many bytes as four 16-bit keys for each query row.
-    least_span = max(1, 2 * tiling.rows // tiling.tokens)
+    least_span = X.span or max(1, 2 * tiling.rows // tiling.tokens)
 
     if shape.ragged:
         groups = min(groups, MOST_RAGGED_GROUPS)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusewright.mla import addressing, schedule
-from fusewright.mla.schedule import LN_2, SCAN, Call, Sizes
+from fusewright.mla.schedule import LN_2
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 STRIP = tl.constexpr(64)  # neighbouring columns of one row
@@ -16,52 +16,47 @@ BLOCK = tl.constexpr(128)  # the strips in flight, over all parts
 
 
 @triton.jit
-def _merge_share(call, segment, head, parts, share, shares, PARTS: tl.constexpr, SPEC: tl.constexpr):
-    """Reads PARTS parts at a time. `head` is the worker that did the first."""
-    STRIPS: tl.constexpr = BLOCK // PARTS
+def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.constexpr):
+    """`head` is the worker that did the first part."""
+    strip_axis, part_axis, column_axis = axes  # [strips, 1], [1, parts] and [1, 1, STRIP]
+    STRIPS: tl.constexpr = strip_axis.shape[0]
+    PARTS: tl.constexpr = part_axis.shape[1]
     ROW_STRIPS: tl.constexpr = (SPEC.latent + STRIP - 1) // STRIP
     strips = tl.minimum(addressing.row_count(call, segment), SPEC.rows) * ROW_STRIPS
     for first_strip in range(share * STRIPS, strips, shares * STRIPS):
-        strip = first_strip + tl.arange(0, STRIPS)[:, None, None]
+        strip = first_strip + strip_axis
         row, first_column = strip // ROW_STRIPS, strip % ROW_STRIPS * STRIP
-        columns = first_column + tl.arange(0, STRIP)[None, None, :]
-        inside = (strip < strips) & (columns < SPEC.latent)
-        row_max = tl.full([STRIPS, 1, 1], -float("inf"), tl.float32)
-        row_sum = tl.zeros([STRIPS, 1, 1], tl.float32)
-        merged = tl.zeros([STRIPS, 1, STRIP], tl.float32)
+        columns = first_column[:, :, None] + column_axis
+        inside = (strip < strips)[:, :, None] & (columns < SPEC.latent)
+        row_sum, merged = (row * 0).to(tl.float32), (columns * 0).to(tl.float32)
+        row_max = row_sum - float("inf")
         for first_part in range(0, parts if PARTS == BLOCK else 1, PARTS):
-            part = first_part + tl.arange(0, PARTS)[None, :, None]
+            part = first_part + part_axis
             slot = tl.where(part == 0, addressing.head_slot(call, head), head + part)
             outputs, lses = addressing.partial_rows(call, slot, SPEC)
-            values = tl.load(outputs + (row * SPEC.latent + columns), inside & (part < parts), 0.0)
+            outputs = (outputs + row * SPEC.latent)[:, :, None] + columns
+            values = tl.load(outputs, inside & (part < parts)[:, :, None], 0.0)
             lse = tl.load(lses + row, (strip < strips) & (part < parts), -float("inf"))
             new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
             base = tl.where(new_max == -float("inf"), 0.0, new_max)
             decay, weights = tl.exp2(row_max - base), tl.exp2(lse - base)
             row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
-            merged = merged * decay + tl.sum(values.to(tl.float32) * weights, 1, keep_dims=True)
+            merged = merged * decay[:, :, None] + tl.sum(values.to(tl.float32) * weights[:, :, None], 1, keep_dims=True)
             row_max = new_max
         out_row = addressing.first_output_row(call, segment) + row
-        merged *= addressing.inverse_sum(row_sum) * addressing.value_scale(call, SPEC)
-        tl.store(call.tensors.out + out_row * SPEC.latent + columns, merged, inside)
+        merged *= (addressing.inverse_sum(row_sum) * addressing.value_scale(call, SPEC))[:, :, None]
+        tl.store(call.tensors.out + out_row[:, :, None] * SPEC.latent + columns, merged, inside)
         tl.store(
             call.tensors.lse + out_row, (row_max + tl.log2(row_sum)) * LN_2, (strip < strips) & (first_column == 0)
         )
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
-def mla_merge_partials(
-    tensors, strides, requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
-    first_request, sm_scale, soft_cap, SPEC: tl.constexpr,
-):  # fmt: skip
-    sizes = Sizes(
-        requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
-        first_request, sm_scale, soft_cap,
-    )  # fmt: skip
-    call = Call(tensors, strides, sizes)
+@triton.jit
+def merge_partials(call, lanes, AXES: tl.constexpr, SPEC: tl.constexpr):
+    """AXES gives the indices of a block [BLOCK // parts, parts, STRIP], in the layout of the calling kernel."""
     admit_next_kernel(SPEC.overlap)
     # The decode kernel admits this one only once the lengths are final, so they can be read before the wait.
-    cursor, span = schedule.locate(call, tl.arange(0, SCAN), SPEC)
+    cursor, span = schedule.locate(call, lanes, SPEC)
     segment, _ = schedule.advance(call, cursor, SPEC)
     before, after = tl.cdiv(segment.tile, span), tl.cdiv(segment.tiles - segment.tile, span) - 1
     head, parts, share = tl.program_id(1) - before, before + 1 + after, segment.tile // span
@@ -70,4 +65,4 @@ def mla_merge_partials(
     if schedule.has_work(call, cursor) & (parts > 1):
         for power in tl.static_range(1, 8):
             if (parts > 2 ** (power - 1)) & ((parts <= 2**power) | (2**power == BLOCK)):
-                _merge_share(call, segment, head, parts, share, share + 1 + after, 2**power, SPEC)
+                _merge_share(call, segment, head, parts, share, share + 1 + after, AXES(call, 2**power), SPEC)

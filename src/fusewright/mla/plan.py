@@ -18,18 +18,19 @@ WORKSPACE_BYTES = 64 * 2**20
 MOST_WORKERS = 65_535  # a grid's second dimension
 
 
-def _is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether rows are contiguous and start at multiples of 16 bytes."""
+def _is_aligned(tensor: torch.Tensor, unit: int = 16) -> bool:
+    """Whether rows are contiguous and start at multiples of `unit` bytes."""
     steps = [stride * tensor.itemsize for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    return tensor.stride(-1) == 1 and all(step % 16 == 0 for step in (tensor.data_ptr(), *steps[:-1]))
+    return tensor.stride(-1) == 1 and all(step % unit == 0 for step in (tensor.data_ptr(), *steps[:-1]))
 
 
 def _hopper_obstacle(cache: LatentCache) -> str | None:
     if (cache.latent_dim, cache.rope_dim) not in config.HOPPER_WIDTHS:
         accepted = ", ".join(f"{latent}+{rope}" for latent, rope in config.HOPPER_WIDTHS)
         return f"the cache has {cache.latent_dim}+{cache.rope_dim} columns; accepted: {accepted}"
-    if not _is_aligned(cache.data) or (cache.rope is not None and cache.rope_dim and not _is_aligned(cache.rope)):
-        return "the cache's rows must be contiguous and start at multiples of 16 bytes"
+    unit = 8 if (cache.format, cache.latent_dim) == ("fp8_block", 256) else 16  # its two scales take 8 bytes
+    if not _is_aligned(cache.data, unit) or (cache.rope is not None and cache.rope_dim and not _is_aligned(cache.rope)):
+        return f"the cache's rows must be contiguous and start at multiples of {unit} bytes"
     return None
 
 
@@ -85,36 +86,34 @@ def _preparation(inputs: Inputs, target: Target, hopper: bool) -> Callable[[Inpu
     return prepare if changes or (as_bytes and not hopper) else None
 
 
-def _kernel(tiling: config.Tiling, shape: config.Shape) -> tuple[Any, dict[str, int]]:
+def _kernels(tiling: config.Tiling, latent: int) -> tuple[Any, list[tuple[Any, dict[str, int]]]]:
+    """The entry point, and the bodies of the decode and of the merge with their compiler options."""
     if tiling.kernel == "portable":
-        from fusewright.mla.portable import mla_decode_portable
+        from fusewright.mla import portable
 
-        return mla_decode_portable, dict(
-            num_warps=4 if tiling.rows * shape.latent <= 8192 else 8, num_stages=tiling.stages
-        )
-    if tiling.kernel == "wide":
-        from fusewright.mla.hopper import wide
+        options = dict(num_warps=4 if tiling.rows * latent <= 8192 else 8, num_stages=tiling.stages)
+        return portable.entry, [(portable.mla_decode_portable, options), (portable.mla_merge_portable, dict(num_warps=8))]
 
-        return wide.mla_decode_wide, dict(num_warps=4, maxnreg=128)
-    from fusewright.mla.hopper import narrow
+    from fusewright.mla.hopper import entry, merge, narrow, wide
 
-    return narrow.mla_decode_narrow, dict(num_warps=4, maxnreg=narrow.registers(tiling.rows))
+    body = wide.mla_decode_wide if tiling.kernel == "wide" else narrow.mla_decode_narrow
+    # With 16 rows the decode leaves a quarter of the registers free, so that the merge can start up beside it.
+    return entry, [(body, dict(maxnreg=168 if tiling.rows == 32 else 128)), (merge.mla_merge, dict(maxnreg=config.X.mr, num_warps=config.X.mw))]
 
 
 def _launches(
     inputs: Inputs, options: Options, shape: config.Shape, chosen: config.Config, target: Target, slot_bytes: int
 ) -> tuple[list[Any], int]:
     """The launches in order, and how many slots of partial results they need."""
-    from fusewright.mla.partials import mla_merge_partials
-    from fusewright.mla.schedule import Sizes, Spec, Strides
+    from fusewright.mla.entry import Sizes, Spec, Strides
     from fusewright.runtime.launch import Launch
 
     q, table, tiling, paged = inputs.q, inputs.table, chosen.tiling, inputs.table is not None
-    overlap = target.has_dependent_launch
+    overlap = target.has_dependent_launch and config.X.pdl > 0
     spec = Spec(
-        shape.format, shape.latent, shape.rope, inputs.page_size, tiling.rows, tiling.tokens, tiling.stages,
-        overlap, target.has_fp8,
-    )  # fmt: skip
+        shape.format, shape.latent, shape.rope, inputs.page_size, options.soft_cap > 0, tiling.rows, tiling.tokens, tiling.stages,
+        overlap, target.has_fp8, config.X,
+    ).wrapped()  # fmt: skip
     scale_page, *scale_strides = _cache_strides(inputs.scale if shape.format == "mxfp4" else None, paged)
     strides = Strides(
         *[0, *_steps(q)][-4:-1],
@@ -147,14 +146,14 @@ def _launches(
     else:
         rounds, slots = {0: chosen.workers}, 2 * chosen.workers if chosen.workers > 1 else 0
 
-    kernels = [_kernel(tiling, shape), *([(mla_merge_partials, dict(num_warps=4, num_stages=1))] if slots else [])]
+    entry, bodies = _kernels(tiling, shape.latent)
     launches = [
         Launch(
-            kernel, q.device, (chosen.groups, workers), strides, *sizes._replace(first_request=first), spec,
+            entry, q.device, (chosen.groups, workers), strides, *sizes._replace(first_request=first), spec, body,
             launch_pdl=overlap, **compiler_options,
         )
         for first, workers in rounds.items()
-        for kernel, compiler_options in kernels
+        for body, compiler_options in bodies[: 2 if slots and config.X.merge else 1]
     ]  # fmt: skip
     return launches, slots
 
@@ -168,13 +167,13 @@ def make_plan(inputs: Inputs, options: Options) -> Plan:
         dispatch = backends.Dispatch(OPERATOR, backend, "reference")
         return Plan(dispatch, lambda *tensors: reference.decode(Inputs(*tensors), options))
 
-    from fusewright.mla.schedule import Tensors
+    from fusewright.mla.entry import Tensors
 
     shape = _shape(inputs, options, cache)
     chosen = config.choose(shape, target, backend == "hopper")
     prepare = _preparation(inputs, target, backend == "hopper")
     # An average of e4m3 numbers fits fp16 with bits to spare.
-    partial_dtype = torch.float16 if cache.format == "fp8" else torch.float32
+    partial_dtype = torch.float16 if cache.format == "fp8" and config.X.half else torch.float32
     slot_size = chosen.groups * chosen.tiling.rows * (cache.latent_dim + 4)
     lse_shape, out_dtype = tuple(inputs.q.shape[:-1]), inputs.out_dtype
     out_shape = (*lse_shape, cache.latent_dim)

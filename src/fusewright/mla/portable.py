@@ -5,7 +5,9 @@ import triton.language as tl
 
 from fusewright.formats.device import decode_e2m1, decode_e4m3, decode_e8m0
 from fusewright.mla import addressing, schedule
-from fusewright.mla.schedule import LN_2, SCAN, Call, Sizes
+from fusewright.mla.entry import entry_point
+from fusewright.mla.partials import BLOCK, STRIP, merge_partials
+from fusewright.mla.schedule import LN_2, SCAN
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 CHUNK = tl.constexpr(128)  # also the columns under one scale of "fp8_block"
@@ -103,7 +105,7 @@ def _attend(call, segment, SPEC: tl.constexpr):
     for step in range(segment.steps):
         tokens = segment.begin + step * SPEC.tokens + tl.arange(0, SPEC.tokens)
         live = tokens < segment.end
-        pages, places = addressing.key_places(call, segment, tokens, SPEC)
+        pages, places = addressing.key_places(call, addressing.load_pages(call, segment, tokens, SPEC), tokens, SPEC)
         latent, rope = addressing.key_rows(call, pages, places, SPEC)
         scales, rope_scales = latent, rope
         if SPEC.format == "mxfp4":
@@ -125,13 +127,16 @@ def _attend(call, segment, SPEC: tl.constexpr):
             keys = _load_keys(call, rope, rope_scales, live, strides.rope_column, chunk, SPEC.rope, ROPE_FORMAT, SPEC)
             scores += _scores(q_rope[chunk], keys)
 
-        scores = tl.where(tokens[None, :] < limits[:, None], addressing.capped(call, scores * scale), -float("inf"))
+        scores = tl.where(tokens[None, :] < limits[:, None], addressing.capped(call, scores * scale, SPEC), -float("inf"))
         row_max, decay, weights = addressing.softmax_step(scores, row_max)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         updated = ()
         for chunk in tl.static_range(_chunks(SPEC.latent)):
-            p = (weights * factors[chunk]).to(values[chunk].dtype)
-            updated += (tl.dot(p, values[chunk], out[chunk] * decay[:, None]),)
+            exact, total = weights * factors[chunk], out[chunk] * decay[:, None]
+            rounded = exact.to(values[chunk].dtype)
+            if SPEC.format == "fp8_block":  # with a scale in it, even the largest weight would be rounded
+                total = tl.dot((exact - rounded.to(tl.float32)).to(tl.bfloat16), values[chunk], total)
+            updated += (tl.dot(rounded, values[chunk], total),)
         out = updated
     return out, row_max, row_sum
 
@@ -146,16 +151,8 @@ def _store(outputs, lses, out, factor, lse, real, SPEC: tl.constexpr):
         tl.store(outputs + rows[:, None] * SPEC.latent + columns, out[chunk] * factor[:, None], inside)
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
-def mla_decode_portable(
-    tensors, strides, requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
-    first_request, sm_scale, soft_cap, SPEC: tl.constexpr,
-):  # fmt: skip
-    sizes = Sizes(
-        requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
-        first_request, sm_scale, soft_cap,
-    )  # fmt: skip
-    call = Call(tensors, strides, sizes)
+@triton.jit
+def mla_decode_portable(call, SPEC: tl.constexpr):
     await_inputs(SPEC.overlap)
     admit_next_kernel(SPEC.overlap)
     cursor, _ = schedule.locate(call, tl.arange(0, SCAN), SPEC)
@@ -167,7 +164,25 @@ def mla_decode_portable(
         if segment.steps == segment.tiles:
             first = addressing.first_output_row(call, segment)
             factor *= addressing.value_scale(call, SPEC)
-            _store(tensors.out + first * SPEC.latent, tensors.lse + first, out, factor, lse * LN_2, real, SPEC)
+            outputs, lses = call.tensors.out + first * SPEC.latent, call.tensors.lse + first
+            _store(outputs, lses, out, factor, lse * LN_2, real, SPEC)
         else:
-            outputs, lses = addressing.own_partial_rows(call, segment, SPEC)
-            _store(outputs, lses, out, factor, lse, real, SPEC)
+            partial_outputs, partial_lses = addressing.own_partial_rows(call, segment, SPEC)
+            _store(partial_outputs, partial_lses, out, factor, lse, real, SPEC)
+
+
+@triton.jit
+def _merge_axes(call, PARTS: tl.constexpr):
+    return (
+        tl.arange(0, BLOCK // PARTS)[:, None],
+        tl.arange(0, PARTS)[None, :],
+        tl.arange(0, STRIP)[None, None, :],
+    )
+
+
+@triton.jit
+def mla_merge_portable(call, SPEC: tl.constexpr):
+    merge_partials(call, tl.arange(0, SCAN), _merge_axes, SPEC)
+
+
+entry = entry_point(triton.jit)

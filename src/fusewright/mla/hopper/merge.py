@@ -1,0 +1,32 @@
+"""The merge of partial results, with a layout that keeps a row's parts within as few threads as it can."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fusewright.mla.hopper.loader import scan_lanes
+from fusewright.mla.partials import BLOCK, STRIP, merge_partials
+
+
+@gluon.constexpr_function
+def _layout(strips, element_bits, all_warps):
+    vector = 128 // element_bits
+    column_lanes = 64 // vector
+    warps = min(all_warps, strips)
+    lanes = min(32 // column_lanes, strips // warps)
+    threads = [lanes, 32 // column_lanes // lanes, column_lanes]
+    return gl.BlockedLayout([1, 1, vector], threads, [warps, all_warps // warps, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _axes(call, PARTS: gl.constexpr):
+    layout: gl.constexpr = _layout(BLOCK // PARTS, call.tensors.partials.dtype.element_ty.primitive_bitwidth, gl.num_warps())
+    return (
+        gl.arange(0, BLOCK // PARTS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None],
+        gl.arange(0, PARTS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :],
+        gl.arange(0, STRIP, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :],
+    )
+
+
+@gluon.jit
+def mla_merge(call, SPEC: gl.constexpr):
+    merge_partials(call, scan_lanes(), _axes, SPEC)
