@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.mla.schedule import LOG2_E
+from fusewright.mla.schedule import LN_2, LOG2_E
 
 
 @triton.jit
@@ -29,23 +29,15 @@ def key_limits(call, segment, rows):
 
 
 @triton.jit
-def load_pages(call, segment, tokens, SPEC: tl.constexpr):
-    """The page of each token, unchecked. Without a table, a request has one page."""
-    pages = segment.request
+def key_places(call, segment, tokens, SPEC: tl.constexpr):
+    """Each token's page, clamped into the cache, and its place there. Without a table, a request has one page."""
+    pages, places = segment.request, tokens.to(tl.uint32)
     if call.tensors.table is not None:
-        entries = (tokens.to(tl.uint32) // SPEC.page_size).to(tl.int64) * call.strides.table_column
         row = call.tensors.table + segment.request.to(tl.int64) * call.sizes.table_row
+        entries = (places // SPEC.page_size).to(tl.int64) * call.strides.table_column
         pages = tl.load(row + entries, tokens < segment.end, 0)
-    return pages
-
-
-@triton.jit
-def key_places(call, pages, tokens, SPEC: tl.constexpr):
-    """Each token's page, clamped into the cache, and its place in that page."""
-    if call.tensors.table is not None:
-        pages = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1)
-        tokens = tokens.to(tl.uint32) % SPEC.page_size
-    return pages.to(tl.uint32).to(tl.int64), tokens.to(tl.uint32).to(tl.int64)
+        pages, places = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1), places % SPEC.page_size
+    return pages.to(tl.uint32).to(tl.int64), places.to(tl.int64)
 
 
 @triton.jit
@@ -129,11 +121,17 @@ def head_slot(call, worker):
     return worker + tl.where(call.sizes.pieces > 0, 0, tl.num_programs(1))
 
 
+@triton.constexpr_function
+def partial_dtype(format):
+    """An average of e4m3 numbers fits fp16 with bits to spare."""
+    return tl.float16 if format == "fp8" else tl.float32
+
+
 @triton.jit
 def partial_rows(call, slot, SPEC: tl.constexpr):
     """A slot's outputs [rows, latent] for this group, and its LSEs [rows], in base 2."""
     block = (slot * tl.num_programs(0) + tl.program_id(0)) * (SPEC.rows * (SPEC.latent + 4))
-    outputs = call.tensors.partials + block
+    outputs = call.tensors.partials.to(tl.pointer_type(partial_dtype(SPEC.format))) + block
     return outputs, (outputs + SPEC.rows * SPEC.latent).to(tl.pointer_type(tl.float32))
 
 
@@ -141,3 +139,14 @@ def partial_rows(call, slot, SPEC: tl.constexpr):
 def own_partial_rows(call, segment, SPEC: tl.constexpr):
     worker = tl.program_id(1)
     return partial_rows(call, tl.where(segment.tile == 0, head_slot(call, worker), worker), SPEC)
+
+
+@triton.jit
+def store_lse(call, segment, rows, lse, SPEC: tl.constexpr):
+    """Takes it in base 2."""
+    count = row_count(call, segment)
+    if segment.steps == segment.tiles:
+        lses, lse, count = call.tensors.lse + first_output_row(call, segment), lse * LN_2, count * call.sizes.with_lse
+    else:
+        lses = own_partial_rows(call, segment, SPEC)[1]
+    tl.store(lses + rows, lse, rows < count)

@@ -14,7 +14,7 @@ _TENSORS = len(call.Inputs._fields)
 _planner = Planner(lambda *values: make_plan(call.Inputs(*values[:_TENSORS]), call.Options(*values[_TENSORS:])))
 
 
-def _run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _run(*values: Any) -> list[torch.Tensor]:
     if checks.indices_wanted():
         inputs = call.Inputs(*values[:_TENSORS])
         call.validate(inputs, call.Options(*values[_TENSORS:]))
@@ -22,17 +22,19 @@ def _run(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return _planner(values[:_TENSORS], values[_TENSORS:])
 
 
-def _fake(*values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _fake(*values: Any) -> list[torch.Tensor]:
     inputs, options = call.Inputs(*values[:_TENSORS]), call.Options(*values[_TENSORS:])
     call.validate(inputs, options)
     q, rows = inputs.q, inputs.q.shape[:-1]
-    return q.new_empty(*rows, options.latent_dim, dtype=inputs.out_dtype), q.new_empty(rows, dtype=torch.float32)
+    out = q.new_empty(*rows, options.latent_dim, dtype=inputs.out_dtype)
+    return [out, q.new_empty(rows, dtype=torch.float32)] if options.return_lse else [out]
 
 
 _decode = library.define(
     "mla_decode(Tensor q, Tensor data, Tensor? rope, Tensor? scale, Tensor? q_scale, Tensor? table, Tensor lengths,"
     " Tensor? starts, Tensor? qo_indptr, Tensor? last_page_lengths, str format, int latent_dim, float sm_scale,"
-    " float soft_cap, bool causal, bool batch_invariant, int num_splits, int max_seqlen_q) -> (Tensor, Tensor)",
+    " float soft_cap, bool causal, bool return_lse, bool batch_invariant, int num_splits, int max_seqlen_q)"
+    " -> Tensor[]",
     _run,
     _fake,
 )
@@ -46,10 +48,11 @@ def _call(
     q_scale: float | torch.Tensor | None,
     soft_cap: float | None,
     causal: bool,
+    return_lse: bool,
     batch_invariant: bool,
     num_splits: int | None,
     max_seqlen_q: int | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> Any:
     if not isinstance(cache, LatentCache):
         raise TypeError(f"cache is a {type(cache).__name__}; accepted: an mla.LatentCache")
     checks.number("sm_scale", sm_scale)
@@ -63,11 +66,12 @@ def _call(
     if max_seqlen_q is not None:
         checks.integer("max_seqlen_q", max_seqlen_q, 0)
     tensors = q, cache.data, cache.rope, cache.scale, q_scale, *indices
-    scoring = sm_scale, soft_cap or 0.0, bool(causal)
+    scoring = sm_scale, soft_cap or 0.0, bool(causal), bool(return_lse)
     schedule = bool(batch_invariant), num_splits or 0, max_seqlen_q or 0
-    return library.call_without_backward(
+    results = library.call_without_backward(
         "mla.decode", _decode, tensors, cache.format, cache.latent_dim, *scoring, *schedule
     )
+    return tuple(results) if return_lse else results[0]
 
 
 def decode(
@@ -108,8 +112,7 @@ def decode(
     checks.tensors(q=q, lengths=lengths)
     checks.optional_tensors(page_table=page_table, starts=starts)
     indices = page_table, lengths, starts, None, None
-    result = _call(q, cache, indices, sm_scale, q_scale, soft_cap, causal, batch_invariant, num_splits, None)
-    return result if return_lse else result[0]
+    return _call(q, cache, indices, sm_scale, q_scale, soft_cap, causal, return_lse, batch_invariant, num_splits, None)
 
 
 def decode_ragged(
@@ -147,5 +150,4 @@ def decode_ragged(
     checks.tensors(q=q, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
     checks.optional_tensors(kv_indices=kv_indices, last_page_lengths=last_page_lengths)
     indices = kv_indices, kv_indptr, None, qo_indptr, last_page_lengths
-    result = _call(q, cache, indices, sm_scale, q_scale, soft_cap, causal, False, num_splits, max_seqlen_q)
-    return result if return_lse else result[0]
+    return _call(q, cache, indices, sm_scale, q_scale, soft_cap, causal, return_lse, False, num_splits, max_seqlen_q)

@@ -57,9 +57,17 @@ class Options(NamedTuple):
     sm_scale: float
     soft_cap: float  # 0 for none
     causal: bool
+    return_lse: bool
     batch_invariant: bool
     num_splits: int  # 0 leaves it to the cost model
     max_seqlen_q: int  # 0 for no hint
+
+
+def is_aligned(tensor: torch.Tensor, unit: int) -> bool:
+    """Whether its rows are contiguous and start at multiples of `unit` bytes."""
+    rows = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    starts = tensor.data_ptr(), *(stride * tensor.itemsize for size, stride in rows if size > 1)
+    return tensor.stride(-1) == 1 and all(start % unit == 0 for start in starts)
 
 
 def _index_names(inputs: Inputs) -> dict[str, torch.Tensor]:

@@ -12,18 +12,20 @@ class Spec(NamedTuple):
     format: str
     latent: int
     rope: int
+    row_bytes: int  # without the scales of "mxfp4"
     page_size: int
     capped: bool
     rows: int
     tokens: int
     stages: int
+    registers: tuple[int, ...]
     overlap: bool
     has_fp8: bool
     x: Any
 
     def wrapped(self) -> "Spec":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Spec(*map(tl.constexpr, self[:-1]), tl.constexpr(type(self.x)(*map(tl.constexpr, self.x))))
+        return Spec(*map(tl.constexpr, self[:-1]), type(self.x)(*map(tl.constexpr, self.x)))
 
 
 class Tensors(NamedTuple):
@@ -40,6 +42,7 @@ class Tensors(NamedTuple):
     out: Any
     lse: Any
     partials: Any
+    debug: Any
 
 
 class Strides(NamedTuple):
@@ -68,8 +71,10 @@ class Sizes(NamedTuple):
     queries: int  # the tokens of one request, or of a whole ragged batch
     heads: int
     table_row: int
+    page_rows: int
     scale_page: int
     causal: int
+    with_lse: int
     least_span: int
     pieces: int
     first_request: int
@@ -77,21 +82,30 @@ class Sizes(NamedTuple):
     soft_cap: float
 
 
+class Maps(NamedTuple):
+    """The cache's parts as matrices with a row for each token, for Hopper's tile copy engine. Otherwise None."""
+
+    latent: Any
+    rope: Any
+    scales: Any
+
+
 class Call(NamedTuple):
     tensors: Any
+    maps: Any
     strides: Any
     sizes: Any
 
 
 def _enter(
-    tensors, strides, requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
+    tensors, latent_map, rope_map, scale_map, strides, requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, pieces,
     first_request, sm_scale, soft_cap, SPEC: tl.constexpr, BODY: tl.constexpr,
 ):  # fmt: skip
     sizes = Sizes(
-        requests, capacity, pages, queries, heads, table_row, scale_page, causal, least_span, pieces,
+        requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, pieces,
         first_request, sm_scale, soft_cap,
     )  # fmt: skip
-    BODY(Call(tensors, strides, sizes), SPEC)
+    BODY(Call(tensors, Maps(latent_map, rope_map, scale_map), strides, sizes), SPEC)
 
 
 def entry_point(jit: Callable[..., Any]) -> Any:

@@ -7,6 +7,7 @@ that request's output, so each reads about as much as it wrote, however the leng
 import triton
 import triton.language as tl
 
+from fusewright.mla.lab import stamp
 from fusewright.mla import addressing, schedule
 from fusewright.mla.schedule import LN_2
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
@@ -23,8 +24,11 @@ def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.const
     PARTS: tl.constexpr = part_axis.shape[1]
     ROW_STRIPS: tl.constexpr = (SPEC.latent + STRIP - 1) // STRIP
     strips = tl.minimum(addressing.row_count(call, segment), SPEC.rows) * ROW_STRIPS
-    for first_strip in range(share * STRIPS, strips, shares * STRIPS):
-        strip = first_strip + strip_axis
+    for first_strip in range((share - shares * SPEC.x.dry) * STRIPS, strips, shares * STRIPS):
+        strip = tl.where(first_strip < 0, strips, first_strip) + strip_axis
+        if first_strip >= 0:
+            await_inputs(SPEC.overlap)
+            stamp(call, 12, SPEC)
         row, first_column = strip // ROW_STRIPS, strip % ROW_STRIPS * STRIP
         columns = first_column[:, :, None] + column_axis
         inside = (strip < strips)[:, :, None] & (columns < SPEC.latent)
@@ -47,7 +51,7 @@ def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.const
         merged *= (addressing.inverse_sum(row_sum) * addressing.value_scale(call, SPEC))[:, :, None]
         tl.store(call.tensors.out + out_row[:, :, None] * SPEC.latent + columns, merged, inside)
         tl.store(
-            call.tensors.lse + out_row, (row_max + tl.log2(row_sum)) * LN_2, (strip < strips) & (first_column == 0)
+            call.tensors.lse + out_row, (row_max + tl.log2(row_sum)) * LN_2, (strip < strips * call.sizes.with_lse) & (first_column == 0)
         )
 
 
@@ -55,14 +59,17 @@ def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.const
 def merge_partials(call, lanes, AXES: tl.constexpr, SPEC: tl.constexpr):
     """AXES gives the indices of a block [BLOCK // parts, parts, STRIP], in the layout of the calling kernel."""
     admit_next_kernel(SPEC.overlap)
+    stamp(call, 10, SPEC)
     # The decode kernel admits this one only once the lengths are final, so they can be read before the wait.
-    cursor, span = schedule.locate(call, lanes, SPEC)
-    segment, _ = schedule.advance(call, cursor, SPEC)
+    cursor, span, _ = schedule.locate(call, lanes, SPEC)
+    segment = schedule.advance(call, cursor, SPEC)[0]
     before, after = tl.cdiv(segment.tile, span), tl.cdiv(segment.tiles - segment.tile, span) - 1
     head, parts, share = tl.program_id(1) - before, before + 1 + after, segment.tile // span
-    await_inputs(SPEC.overlap)
+    stamp(call, 11, SPEC)
 
-    if schedule.has_work(call, cursor) & (parts > 1):
+    if schedule.has_work(cursor) & (parts > 1):
         for power in tl.static_range(1, 8):
             if (parts > 2 ** (power - 1)) & ((parts <= 2**power) | (2**power == BLOCK)):
-                _merge_share(call, segment, head, parts, share, share + 1 + after, AXES(call, 2**power), SPEC)
+                _merge_share(call, segment, head, parts, share, share + 1 + after, AXES(2**power, SPEC), SPEC)
+    await_inputs(SPEC.overlap)  # even with nothing to merge, this kernel must not end before the decode does
+    stamp(call, 13, SPEC)

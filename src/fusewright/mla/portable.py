@@ -7,7 +7,7 @@ from fusewright.formats.device import decode_e2m1, decode_e4m3, decode_e8m0
 from fusewright.mla import addressing, schedule
 from fusewright.mla.entry import entry_point
 from fusewright.mla.partials import BLOCK, STRIP, merge_partials
-from fusewright.mla.schedule import LN_2, SCAN
+from fusewright.mla.schedule import SCAN
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 CHUNK = tl.constexpr(128)  # also the columns under one scale of "fp8_block"
@@ -105,7 +105,7 @@ def _attend(call, segment, SPEC: tl.constexpr):
     for step in range(segment.steps):
         tokens = segment.begin + step * SPEC.tokens + tl.arange(0, SPEC.tokens)
         live = tokens < segment.end
-        pages, places = addressing.key_places(call, addressing.load_pages(call, segment, tokens, SPEC), tokens, SPEC)
+        pages, places = addressing.key_places(call, segment, tokens, SPEC)
         latent, rope = addressing.key_rows(call, pages, places, SPEC)
         scales, rope_scales = latent, rope
         if SPEC.format == "mxfp4":
@@ -142,12 +142,11 @@ def _attend(call, segment, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _store(outputs, lses, out, factor, lse, real, SPEC: tl.constexpr):
+def _store(outputs, out, factor, count, SPEC: tl.constexpr):
     rows = tl.arange(0, SPEC.rows)
-    tl.store(lses + rows, lse, real)
     for chunk in tl.static_range(_chunks(SPEC.latent)):
         columns = chunk * CHUNK + tl.arange(0, _chunk_width(SPEC.latent, chunk))[None, :]
-        inside = real[:, None] & (columns < SPEC.latent)
+        inside = (rows < count)[:, None] & (columns < SPEC.latent)
         tl.store(outputs + rows[:, None] * SPEC.latent + columns, out[chunk] * factor[:, None], inside)
 
 
@@ -155,24 +154,21 @@ def _store(outputs, lses, out, factor, lse, real, SPEC: tl.constexpr):
 def mla_decode_portable(call, SPEC: tl.constexpr):
     await_inputs(SPEC.overlap)
     admit_next_kernel(SPEC.overlap)
-    cursor, _ = schedule.locate(call, tl.arange(0, SCAN), SPEC)
-    while schedule.has_work(call, cursor):
+    cursor = schedule.locate(call, tl.arange(0, SCAN), SPEC)[0]
+    while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         out, row_max, row_sum = _attend(call, segment, SPEC)
-        real = tl.arange(0, SPEC.rows) < addressing.row_count(call, segment)
-        factor, lse = addressing.inverse_sum(row_sum), row_max + tl.log2(row_sum)
+        addressing.store_lse(call, segment, tl.arange(0, SPEC.rows), row_max + tl.log2(row_sum), SPEC)
+        factor, count = addressing.inverse_sum(row_sum), addressing.row_count(call, segment)
         if segment.steps == segment.tiles:
-            first = addressing.first_output_row(call, segment)
-            factor *= addressing.value_scale(call, SPEC)
-            outputs, lses = call.tensors.out + first * SPEC.latent, call.tensors.lse + first
-            _store(outputs, lses, out, factor, lse * LN_2, real, SPEC)
+            outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
+            _store(outputs, out, factor * addressing.value_scale(call, SPEC), count, SPEC)
         else:
-            partial_outputs, partial_lses = addressing.own_partial_rows(call, segment, SPEC)
-            _store(partial_outputs, partial_lses, out, factor, lse, real, SPEC)
+            _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
 
 
 @triton.jit
-def _merge_axes(call, PARTS: tl.constexpr):
+def _merge_axes(PARTS: tl.constexpr, SPEC: tl.constexpr):
     return (
         tl.arange(0, BLOCK // PARTS)[:, None],
         tl.arange(0, PARTS)[None, :],

@@ -51,7 +51,7 @@ def _key_ranges(inputs: Inputs) -> list[tuple[int, int]]:
     return list(zip(begins.tolist(), ends.clamp(0, capacity).maximum(begins).tolist(), strict=True))
 
 
-def decode(inputs: Inputs, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
+def decode(inputs: Inputs, options: Options) -> list[torch.Tensor]:
     """Computes in fp32 and rounds once. Indices are clamped into their tensors, as the kernels clamp them."""
     cache = LatentCache(inputs.data, options.format, inputs.scale, options.latent_dim, rope=inputs.rope)
     q = inputs.q.float() if inputs.q_scale is None else inputs.q.float() * inputs.q_scale.reshape(())
@@ -74,4 +74,4 @@ def decode(inputs: Inputs, options: Options) -> tuple[torch.Tensor, torch.Tensor
             out[rows], lse[rows] = attend(
                 q[rows], keys, options.latent_dim, options.sm_scale, options.causal, options.soft_cap
             )
-    return out.to(inputs.out_dtype), lse
+    return [out.to(inputs.out_dtype), lse][: 1 + options.return_lse]

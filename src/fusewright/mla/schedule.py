@@ -2,7 +2,8 @@
 
 Lay the key tiles of all requests end to end. Each worker takes an equal span of that line, so it does whole
 requests except at the two ends of its span. There it leaves partial results, at most two, for the merge.
-With `pieces`, each request is instead cut by its own length alone, and a worker takes one piece.
+Where the lengths are nearly equal, or the caller asks for it, each request is instead cut into the same number of
+pieces, by its own length alone.
 
 Beside the workers lie the groups: each takes `SPEC.rows` of a request's query rows (tokens times heads) over the
 same keys. A ragged request with more rows than the groups hold stands on the line several times.
@@ -19,6 +20,7 @@ LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453
 
 class Cursor(NamedTuple):
     request: Any
+    stop: Any  # the first request that is not this worker's
     offset: Any  # the request's tiles that lie behind
     remaining: Any  # the tiles that this worker has yet to do
 
@@ -72,10 +74,11 @@ def _extent(call, request, SPEC: tl.constexpr):
 def _tiles_and_laps(call, begin, end, queries, SPEC: tl.constexpr):
     """A request without keys takes one tile, wholly masked, which gives its output of zeros."""
     tiles = tl.maximum(tl.cdiv(end - begin, SPEC.tokens), 1)
-    if call.tensors.qo_indptr is None:
-        laps = tl.minimum(queries, 1)
-    else:
-        laps = tl.cdiv(queries * call.sizes.heads, tl.num_programs(0) * SPEC.rows)
+    laps = tl.minimum(queries, 1)
+    if call.tensors.qo_indptr is not None:
+        rows, lap_rows = queries * call.sizes.heads, tl.num_programs(0) * SPEC.rows
+        if (tl.max(rows) if len(rows.shape) > 0 else rows) > lap_rows:  # rare, and a division is slow
+            laps = tl.cdiv(rows, lap_rows)
     return tiles, laps
 
 
@@ -92,39 +95,67 @@ def _count(call):
 
 
 @triton.jit
-def locate(call, lanes, SPEC: tl.constexpr):
-    """Where this worker starts, and the length of a span. `lanes` is arange(SCAN)."""
-    sizes, worker = call.sizes, tl.program_id(1)
-    if sizes.pieces > 0:
-        request = sizes.first_request + worker // sizes.pieces
-        total = _costs(call, request, SPEC)
-        span = tl.maximum(tl.cdiv(total, sizes.pieces), sizes.least_span)
-        offset = worker % sizes.pieces * span
-        remaining = total - offset
-    else:
-        costs = _costs(call, lanes, SPEC)
-        ends = tl.cumsum(costs, 0)
-        total = tl.sum(costs, 0)
-        for first in range(SCAN, _count(call), SCAN):
-            total += tl.sum(_costs(call, first + lanes, SPEC), 0)
-        span = tl.maximum(tl.cdiv(total, tl.num_programs(1)), sizes.least_span)
-        offset = worker * span
-        remaining = total - offset
-        request = tl.sum((ends <= offset).to(tl.int32), 0)
-        offset -= tl.sum(tl.where(ends <= offset, costs, 0), 0)
-        scanned = request * 0 + SCAN
-        while (request == scanned) & (scanned < _count(call)):
-            more_costs = _costs(call, scanned + lanes, SPEC)
-            passed = tl.cumsum(more_costs, 0) <= offset
-            request += tl.sum(passed.to(tl.int32), 0)
-            offset -= tl.sum(tl.where(passed, more_costs, 0), 0)
-            scanned += SCAN
-    return Cursor(request, tl.maximum(offset, 0), tl.minimum(remaining, span)), span
+def _on_the_line(call, lanes, costs, total, span, SPEC: tl.constexpr):
+    position = tl.program_id(1) * span
+    passed = tl.cumsum(costs, 0) <= position
+    request, offset = tl.sum(passed.to(tl.int32), 0), position - tl.sum(tl.where(passed, costs, 0), 0)
+    scanned = request * 0 + SCAN
+    while (request == scanned) & (scanned < _count(call)):
+        costs = _costs(call, scanned + lanes, SPEC)
+        passed = tl.cumsum(costs, 0) <= offset
+        request += tl.sum(passed.to(tl.int32), 0)
+        offset -= tl.sum(tl.where(passed, costs, 0), 0)
+        scanned += SCAN
+    return Cursor(request, _count(call), tl.maximum(offset, 0), tl.minimum(total - position, span))
 
 
 @triton.jit
-def has_work(call, cursor):
-    return (cursor.remaining > 0) & (cursor.request < _count(call))
+def _in_pieces(call, pieces, run, SPEC: tl.constexpr):
+    """Each request has `pieces` workers, or each worker a `run` of requests: one of the two is 1."""
+    request = call.sizes.first_request + tl.program_id(1) // pieces * run
+    cost = _costs(call, request, SPEC)
+    span = tl.maximum(tl.cdiv(cost, pieces), call.sizes.least_span)
+    offset = tl.program_id(1) % pieces * span
+    remaining = tl.where(pieces == 1, 2**31 - 1, tl.minimum(cost - offset, span))
+    return Cursor(request, tl.minimum(request + run, call.sizes.requests), offset, remaining), span
+
+
+@triton.jit
+def locate(call, lanes, SPEC: tl.constexpr):
+    """Where this worker starts, the length of a span, and the first costs. `lanes` is arange(SCAN)."""
+    sizes, workers = call.sizes, tl.num_programs(1)
+    costs = _costs(call, lanes, SPEC)
+    total, longest = tl.sum(costs, 0), tl.max(costs, 0)
+    pieces, run, span = sizes.pieces, 1, 0
+    if sizes.pieces == 0:
+        for first in range(SCAN, _count(call), SCAN):
+            more_costs = _costs(call, first + lanes, SPEC)
+            total, longest = total + tl.sum(more_costs, 0), tl.maximum(longest, tl.max(more_costs, 0))
+        span = tl.maximum(tl.cdiv(total, workers), sizes.least_span)
+        pieces, run = tl.maximum(workers // tl.maximum(sizes.requests, 1), 1), tl.cdiv(sizes.requests, workers)
+        # Spans that straddle requests leave more partial results, so they must be shorter by what those cost.
+        if tl.cdiv(longest, pieces).to(tl.int64) * run > span + span // 64 + 2 * sizes.least_span:
+            pieces = 0
+        if call.tensors.qo_indptr is not None and _costs(call, sizes.requests, SPEC) > 0:
+            pieces = 0
+
+    if pieces > 0:
+        cursor, span = _in_pieces(call, pieces, run, SPEC)
+    else:
+        cursor = _on_the_line(call, lanes, costs, total, span, SPEC)
+    return cursor, span, costs
+
+
+@triton.jit
+def still_holds(call, lanes, costs, SPEC: tl.constexpr):
+    """Whether `locate` would now give what it gave with these costs. It may say no when it would."""
+    changed = tl.max((_costs(call, lanes, SPEC) != costs).to(tl.int32), 0)
+    return (changed == 0) & (_count(call) <= SCAN)
+
+
+@triton.jit
+def has_work(cursor):
+    return (cursor.remaining > 0) & (cursor.request < cursor.stop)
 
 
 @triton.jit
@@ -132,7 +163,9 @@ def advance(call, cursor, SPEC: tl.constexpr):
     """The segment at the cursor, and the cursor after it. A request without queries gives no steps."""
     begin, end, first_query, queries = _extent(call, cursor.request, SPEC)
     tiles, laps = _tiles_and_laps(call, begin, end, queries, SPEC)
-    lap = 0 if call.tensors.qo_indptr is None else cursor.offset // tiles
+    lap = 0
+    if call.tensors.qo_indptr is not None and laps > 1:
+        lap = cursor.offset // tiles
     tile = cursor.offset - lap * tiles
     steps = tl.minimum(tl.minimum(tiles - tile, cursor.remaining), tiles * laps)
     first_row = (lap * tl.num_programs(0) + tl.program_id(0)) * SPEC.rows
@@ -140,4 +173,4 @@ def advance(call, cursor, SPEC: tl.constexpr):
     segment = Segment(cursor.request, begin, end, tile, steps, tiles, first_query, queries, first_row)
     done = cursor.offset + steps >= tiles * laps
     request, offset = cursor.request + done.to(tl.int32), tl.where(done, 0, cursor.offset + steps)
-    return segment, Cursor(request, offset, cursor.remaining - steps)
+    return segment, Cursor(request, cursor.stop, offset, cursor.remaining - steps)

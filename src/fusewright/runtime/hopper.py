@@ -2,12 +2,31 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7; spans one warp role
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
+copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+class _Address(NamedTuple):
+    """Stands for a tensor in a descriptor, so that the descriptor can be kept without keeping memory alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def describe(address: int, dtype: torch.dtype, shape: list[int], row_bytes: int, block: list[int]) -> Any:
+    """A matrix as the tile copy engine needs it described, for copies of `block` into a `tile_layout`."""
+    layout = tile_layout(block[1], 8 * dtype.itemsize)
+    return TensorDescriptor(_Address(address, dtype), shape, [row_bytes // dtype.itemsize, 1], block, layout)
 
 
 class Ring(NamedTuple):
@@ -32,12 +51,17 @@ def make_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr)
 
 
 @gluon.jit
+def _wait(barriers, turn, LAPS_AHEAD: gl.constexpr):
+    turn = gl.to_tensor(turn).to(gl.uint32)
+    slot, lap = (turn % barriers.shape[0]).to(gl.int32), (turn // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(slot), (lap + LAPS_AHEAD) & 1)
+    return slot
+
+
+@gluon.jit
 def reserve(ring, turn):
     """Waits until the turn's slot may be written, and returns it."""
-    SLOTS: gl.constexpr = ring.free.shape[0]
-    # A fresh barrier passes a wait on phase 1, so the first lap finds every slot free.
-    mbarrier.wait(ring.free.index(turn % SLOTS), (turn // SLOTS + 1) & 1)
-    return turn % SLOTS
+    return _wait(ring.free, turn, 1)  # a fresh barrier passes a wait on phase 1, so the first lap finds all free
 
 
 @gluon.jit
@@ -55,15 +79,26 @@ def publish_copies(ring, slot):
 @gluon.jit
 def acquire(ring, turn):
     """Waits until the turn's slot may be read, and returns it."""
-    SLOTS: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.full.index(turn % SLOTS), (turn // SLOTS) & 1)
-    return turn % SLOTS
+    return _wait(ring.full, turn, 0)
 
 
 @gluon.jit
 def release(ring, slot):
     barrier()
     mbarrier.arrive(ring.free.index(slot))
+
+
+@gluon.jit
+def prefetch(pointers, size, wanted):
+    """Asks for `size` bytes at each pointer to be brought into L2. That cache is coherent, so this is never too early."""
+    size = gl.to_tensor(size)
+    asm: gl.constexpr = """{
+        .reg .pred wanted; .reg .b64 start;
+        setp.ne.b32 wanted, $3, 0;
+        and.b64 start, $1, -16;
+        @wanted cp.async.bulk.prefetch.L2.global [start], $2;
+    }"""
+    gl.inline_asm_elementwise(asm, "=r,l,r,r", [pointers, size.to(gl.int32) & -16, wanted.to(gl.int32)], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
@@ -73,11 +108,33 @@ def product_layout(columns):
 
 
 @gluon.constexpr_function
-def tile_layout(columns):
-    """Shared memory that the tensor cores can read, for rows of this many 16-bit elements."""
-    return gl.NVMMASharedLayout(min(128, 2 * columns), 16)
+def tile_layout(columns, bits=16):
+    """Shared memory that the tile copy engine can write and the tensor cores can read."""
+    row_bytes = columns * bits // 8
+    return gl.NVMMASharedLayout(min(128, row_bytes) if row_bytes >= 32 else 0, bits)
 
 
 @gluon.constexpr_function
 def plain_layout(rank):
     return gl.SwizzledSharedLayout(1, 1, 1, list(reversed(range(rank))))
+
+
+@gluon.constexpr_function
+def _rescale_code(count):
+    """Operands: `count` results, the same registers as inputs, and their factors, which repeat after four."""
+    tests = "".join(f"setp.neu.or.f32 any, ${2 * count + index}, 1.0, any; " for index in range(4))
+    products = "".join(f"mul.f32 ${index}, ${index}, ${2 * count + index}; " for index in range(count))
+    return f"{{ .reg .pred any; setp.ne.b32 any, 0, 0; {tests} vote.sync.any.pred any, any, -1; @!any bra.uni done; {products} done: }}"
+
+
+@gluon.constexpr_function
+def _rescale_constraints(count):
+    return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def rescale_rows(product, factors):
+    """product [64, columns] × factors [64]. A warp whose factors are all 1 skips it, which Gluon cannot express."""
+    COUNT: gl.constexpr = product.shape[1] // 2
+    operands = [product, factors[:, None]]
+    return gl.inline_asm_elementwise(_rescale_code(COUNT), _rescale_constraints(COUNT), operands, gl.float32, False, COUNT)

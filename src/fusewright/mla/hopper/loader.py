@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from fusewright.mla.lab import stamp
 from fusewright.mla import addressing, schedule
-from fusewright.runtime.hopper import copy_async, make_ring, plain_layout, publish, publish_copies, reserve, tile_layout
-from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.hopper import copy_async, copy_tile, prefetch, make_ring, plain_layout, publish, publish_copies, reserve, tile_layout
+from fusewright.mla.hopper.start import find_start
 
 
 class Keys(NamedTuple):
@@ -25,7 +27,7 @@ class Keys(NamedTuple):
 
 @gluon.jit
 def _allocate(DTYPE: gl.constexpr, ELEMENTS: gl.constexpr, SPEC: gl.constexpr):
-    layout: gl.constexpr = plain_layout(2) if SPEC.format == "mxfp4" or DTYPE.is_fp32() else tile_layout(ELEMENTS)
+    layout: gl.constexpr = tile_layout(ELEMENTS, DTYPE.primitive_bitwidth)
     return gl.allocate_shared_memory(DTYPE, [SPEC.stages, SPEC.tokens, ELEMENTS], layout)
 
 
@@ -42,25 +44,12 @@ def allocate_keys(call, CHUNK: gl.constexpr, READERS: gl.constexpr, SPEC: gl.con
         else:
             rope = (_allocate(DTYPE, SPEC.rope // PACKING, SPEC),)
     if SPEC.format == "fp8_block":
-        scales = (_allocate(gl.float32, SPEC.latent // CHUNK, SPEC),)
+        layout: gl.constexpr = tile_layout(4, 32) if SPEC.latent == 512 else plain_layout(2)
+        scales = (gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.tokens, SPEC.latent // CHUNK], layout),)
     if SPEC.format == "mxfp4":
         for _ in gl.static_range(len(latent) + len(rope)):
-            scales += (_allocate(gl.bfloat16, 4, SPEC),)
+            scales += (gl.allocate_shared_memory(gl.bfloat16, [SPEC.stages, SPEC.tokens, 4], plain_layout(2)),)
     return Keys(latent, rope, scales, make_ring(SPEC.stages, 128 + (SPEC.format == "mxfp4"), READERS))
-
-
-@gluon.jit
-def scan_lanes():
-    """Each warp holds them all, so that a scan needs no barrier."""
-    return gl.arange(0, schedule.SCAN, gl.BlockedLayout([schedule.SCAN // 32], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def first_cursor(call, SPEC: gl.constexpr):
-    """Every role starts here and walks the same segments, so that none has to tell another."""
-    await_inputs(SPEC.overlap)
-    admit_next_kernel(SPEC.overlap)
-    return schedule.locate(call, scan_lanes(), SPEC)[0]
 
 
 @gluon.jit
@@ -72,10 +61,10 @@ def _copy_rows(tile, rows, live, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _load_exponents(call, keys, pages, places, live, SPEC: gl.constexpr):
+def _load_exponents(call, keys, where, live, SPEC: gl.constexpr):
     """For each MXFP4 buffer, the scale of each quarter of its rows. They have no alignment to copy by."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-    rows = gl.convert_layout(addressing.scale_rows(call, pages, places), gl.SliceLayout(1, layout), True)[:, None]
+    rows = gl.convert_layout(addressing.scale_rows(call, where[0], where[1]), gl.SliceLayout(1, layout), True)[:, None]
     live = gl.convert_layout(live, gl.SliceLayout(1, layout), True)[:, None]
     quarters = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
     exponents = ()
@@ -86,35 +75,117 @@ def _load_exponents(call, keys, pages, places, live, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def load_role(call, keys, SPEC: gl.constexpr):
+def _copy_by_threads(call, keys, slot, pages, places, live, SPEC: gl.constexpr):
+    latent, rope = addressing.key_rows(call, pages, places, SPEC)
+    for chunk in gl.static_range(len(keys.latent)):
+        _copy_rows(keys.latent[chunk].index(slot), latent + 2 * chunk * keys.latent[0].shape[2], live, SPEC)
+    if SPEC.format == "fp8_block":
+        _copy_rows(keys.scales[0].index(slot), latent + SPEC.latent, live, SPEC)
+    if SPEC.rope > 0:
+        _copy_rows(keys.rope[0].index(slot), rope, live, SPEC)
+    publish_copies(keys.ring, slot)
+
+
+@gluon.jit
+def _copy_by_engine(maps, keys, slot, row, SPEC: gl.constexpr):
+    full = keys.ring.full.index(slot)
+    mbarrier.expect(full, SPEC.tokens * SPEC.row_bytes)
+    for chunk in gl.static_range(len(keys.latent)):
+        copy_tile(maps.latent, [row, chunk * keys.latent[0].shape[2]], full, keys.latent[chunk].index(slot))
+    if maps.scales is not None:
+        copy_tile(maps.scales, [row, 0], full, keys.scales[0].index(slot))
+    if maps.rope is not None:
+        copy_tile(maps.rope, [row, 0], full, keys.rope[0].index(slot))
+    mbarrier.arrive(full, count=127)  # for the other threads, which have no copies of their own
+
+
+@gluon.jit
+def _by_engine(call, segment, first_key, SPEC: gl.constexpr):
+    """Whether the tile at `first_key` is whole and within one page, so that the tile copy engine can fetch it."""
+    whole = first_key + SPEC.tokens <= segment.end
+    if call.tensors.table is not None:
+        whole &= first_key.to(gl.uint32) % SPEC.page_size <= SPEC.page_size - SPEC.tokens
+    return whole
+
+
+@gluon.jit
+def fence_copies(call, segment, step, SPEC: gl.constexpr):
+    """The tensor cores need a fence before they read a tile that threads have copied."""
+    if call.maps.latent is None or not _by_engine(call, segment, segment.begin + step * SPEC.tokens, SPEC):
+        fence_async_shared()
+
+
+@gluon.jit
+def _threads():
+    return gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def _prefetch_queries(call, segment, SPEC: gl.constexpr):
+    BYTES: gl.constexpr = (SPEC.latent + SPEC.rope) * call.tensors.q.dtype.element_ty.primitive_bitwidth // 8
+    rows = _threads() % 32 * 4 + _threads() // 32  # a warp makes one request at a time
+    real = rows < gl.minimum(addressing.row_count(call, segment), SPEC.rows)
+    prefetch(addressing.query_rows(call, segment, rows), BYTES, real)
+
+
+@gluon.jit
+def _prefetch_tiles(call, segment, first_step, COUNT: gl.constexpr, SPEC: gl.constexpr):
+    """Up to four tiles, one for each warp, if each lies in one piece."""
+    if call.maps.latent is not None and call.strides.data_token <= SPEC.row_bytes:
+        steps = first_step + _threads() // 32
+        first_keys = segment.begin + steps * SPEC.tokens
+        wanted = (_threads() % 32 == 0) & (steps < gl.minimum(first_step + COUNT, segment.steps))
+        wanted &= _by_engine(call, segment, first_keys, SPEC)
+        pages, places = addressing.key_places(call, segment, first_keys, SPEC)
+        prefetch(addressing.key_rows(call, pages, places, SPEC)[0], SPEC.tokens * call.strides.data_token, wanted)
+        if SPEC.format == "mxfp4":
+            scale_bytes = (SPEC.tokens - 1) * call.strides.scale_token
+            prefetch(addressing.scale_rows(call, pages, places), scale_bytes, wanted & (call.strides.scale_token <= 32))
+
+
+@gluon.jit
+def _prefetch_start(call, segment, SPEC: gl.constexpr):
+    """Keeps the memory busy until the first real copies are under way."""
+    _prefetch_queries(call, segment, SPEC)
+    if SPEC.x.pf > 0:
+        _prefetch_tiles(call, segment, 0, SPEC.x.pf, SPEC)
+
+
+@gluon.jit
+def load_role(call, start, keys, SPEC: gl.constexpr):
     LANES: gl.constexpr = 4 if SPEC.format == "mxfp4" else 8
     layout: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0]))
-    CHUNK_BYTES: gl.constexpr = 2 * keys.latent[0].shape[2]
-    cursor, turn = first_cursor(call, SPEC), 0
-    while schedule.has_work(call, cursor):
+    stamp(call, 0, SPEC)
+    cursor, turn = find_start(call, start, _prefetch_start, SPEC), 0
+    stamp(call, 2, SPEC)
+    while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
-        next_pages = addressing.load_pages(call, segment, segment.begin + gl.arange(0, SPEC.tokens, layout), SPEC)
+        if turn > 0:
+            _prefetch_queries(call, segment, SPEC)
         for step in range(segment.steps):
-            tokens = segment.begin + step * SPEC.tokens + gl.arange(0, SPEC.tokens, layout)
+            first_key = segment.begin + step * SPEC.tokens
+            tokens = first_key + gl.arange(0, SPEC.tokens, layout)
             live = tokens < segment.end
-            pages, places = addressing.key_places(call, next_pages, tokens, SPEC)
-            next_pages = addressing.load_pages(call, segment, tokens + SPEC.tokens, SPEC)  # ahead of this tile's copies
-            latent, rope = addressing.key_rows(call, pages, places, SPEC)
             if SPEC.format == "mxfp4":
-                exponents = _load_exponents(call, keys, pages, places, live, SPEC)
+                exponents = _load_exponents(call, keys, addressing.key_places(call, segment, tokens, SPEC), live, SPEC)
 
-            slot = reserve(keys.ring, turn)
-            for chunk in gl.static_range(len(keys.latent)):
-                _copy_rows(keys.latent[chunk].index(slot), latent + chunk * CHUNK_BYTES, live, SPEC)
-            if SPEC.format == "fp8_block":
-                _copy_rows(keys.scales[0].index(slot), latent + SPEC.latent, live, SPEC)
-            if SPEC.rope > 0:
-                _copy_rows(keys.rope[0].index(slot), rope, live, SPEC)
-            publish_copies(keys.ring, slot)
+            if call.maps.latent is not None and _by_engine(call, segment, first_key, SPEC):
+                page, place = addressing.key_places(call, segment, first_key, SPEC)
+                slot = reserve(keys.ring, turn)
+                _copy_by_engine(call.maps, keys, slot, (page * call.sizes.page_rows + place).to(gl.int32), SPEC)
+            else:
+                pages, places = addressing.key_places(call, segment, tokens, SPEC)
+                slot = reserve(keys.ring, turn)
+                _copy_by_threads(call, keys, slot, pages, places, live, SPEC)
+            if turn == 0:
+                stamp(call, 3, SPEC)
+
             if SPEC.format == "mxfp4":
                 for chunk in gl.static_range(len(exponents)):
                     # 2^-127 is the one scale that bf16 holds as a subnormal. 255 becomes infinity, then NaN.
                     bits = gl.maximum(exponents[chunk].to(gl.int32) << 7, 0x40)
                     keys.scales[chunk].index(slot).store(bits.to(gl.int16).to(gl.bfloat16, bitcast=True))
                 publish(keys.ring, slot)
+            if SPEC.x.b > 0 and turn < SPEC.stages:
+                _prefetch_tiles(call, segment, step + SPEC.x.b, 1, SPEC)
             turn += 1

@@ -3,7 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.mla.hopper.loader import scan_lanes
+from fusewright.mla.addressing import partial_dtype
+from fusewright.mla.hopper.start import scan_lanes
 from fusewright.mla.partials import BLOCK, STRIP, merge_partials
 
 
@@ -18,8 +19,8 @@ def _layout(strips, element_bits, all_warps):
 
 
 @gluon.jit
-def _axes(call, PARTS: gl.constexpr):
-    layout: gl.constexpr = _layout(BLOCK // PARTS, call.tensors.partials.dtype.element_ty.primitive_bitwidth, gl.num_warps())
+def _axes(PARTS: gl.constexpr, SPEC: gl.constexpr):
+    layout: gl.constexpr = _layout(BLOCK // PARTS, partial_dtype(SPEC.format).primitive_bitwidth, gl.num_warps())
     return (
         gl.arange(0, BLOCK // PARTS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None],
         gl.arange(0, PARTS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :],

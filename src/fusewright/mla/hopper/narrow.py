@@ -1,154 +1,236 @@
-"""MLA decode for up to 32 query rows a group, in any cache format. It is bound by reading the cache.
+"""MLA decode for up to 32 query rows a group, in any cache format.
 
 Tokens and columns lie on the 64-row side of every product and query rows on the narrow side, so no work is spent
-on padding. Three warpgroups form a pipeline: the loader, the scorer, and the accumulator of this file.
+on padding. A lone warp leaves its scheduler idle most of the time, so the work is a pipeline of warpgroups: the
+loader, one or two scorers, and the softmax and the accumulator of this file.
 """
 
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from fusewright.mla.lab import stamp
 from fusewright.mla import addressing, schedule
 from fusewright.mla.hopper import unpack
-from fusewright.mla.hopper.loader import allocate_keys, first_cursor, load_role
-from fusewright.mla.hopper.scorer import CHUNK, ROW_LAYOUT, Handoff, score_role
-from fusewright.mla.schedule import LN_2
+from fusewright.mla.hopper.loader import allocate_keys, load_role
+from fusewright.mla.hopper.scorer import CHUNK, ROW_LAYOUT, score_role
+from fusewright.mla.hopper.start import allocate_start, await_start
 from fusewright.runtime.hopper import (
     Ring,
     acquire,
-    barrier,
     make_barriers,
     make_ring,
     plain_layout,
     product_layout,
+    publish,
     release,
     tile_layout,
 )
 
+SLOTS = gl.constexpr(2)
+SCORES_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
+
+
+class Handoff(NamedTuple):
+    """What the scorers and the softmax pass on. Each buffer has SLOTS slots, which the accumulator frees."""
+
+    scores: Any  # [rows, tokens] in base 2, for each scorer
+    expanded: Any  # "mxfp4": the values in bf16, for each chunk
+    factors: Any  # "fp8_block": [tokens] for each chunk, then the exponent taken out of those, and 2^-exponent
+    scored: Any
+    weights: Any  # [rows, tokens]; in "fp8_block" for each chunk
+    decays: Any
+    inverse_sums: Any  # written with a segment's last tile
+    weighed: Any
 
 
 @gluon.jit
-def _allocate_handoff(keys, SPEC: gl.constexpr):
-    SLOTS: gl.constexpr = 2 if SPEC.format == "mxfp4" else SPEC.stages
-    swizzled: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [1, 0])
-    scores = gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows, SPEC.tokens], swizzled)
-    values, factors = keys.latent, ()
-    if SPEC.format == "mxfp4":
-        values, ring = (), make_ring(SLOTS, 1, 1)
-        for _ in gl.static_range(len(keys.latent)):
-            values += (gl.allocate_shared_memory(gl.bfloat16, [SLOTS, SPEC.tokens, CHUNK], tile_layout(CHUNK)),)
-    else:  # the accumulator reads the loader's buffers, so it is the one to free them
-        ring = Ring(make_barriers(SLOTS, 1), keys.ring.free)
-    if SPEC.format == "fp8_block":
-        for _ in gl.static_range(len(keys.latent) + 1):
-            factors += (gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.tokens], plain_layout(1)),)
-    return Handoff(scores, values, factors, ring)
+def _buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, shape, LAYOUT: gl.constexpr):
+    buffers = ()
+    for _ in gl.static_range(COUNT):
+        buffers += (gl.allocate_shared_memory(DTYPE, (SLOTS,) + shape, LAYOUT),)
+    return buffers
 
 
 @gluon.jit
-def _add_values(out, handoff, slot, weight_tiles, decay):
-    """out [columns, rows] = out × decay + values × weights, a chunk at a time."""
-    PRODUCT: gl.constexpr = out[0].type.layout
-    decayed, pending = (), ()
-    for chunk in gl.static_range(len(out)):
-        decayed += (out[chunk] * decay[None, :],)
-    for chunk in gl.static_range(len(out)):
-        tile, weights = handoff.latent[chunk].index(slot), weight_tiles[chunk % len(weight_tiles)].permute((1, 0))
-        if tile.dtype.is_int16():
-            widened = unpack.fp8_values(tile, PRODUCT)
-            pending += (warpgroup_mma(widened, weights, decayed[chunk], is_async=True),)
-            if chunk > 0:
-                warpgroup_mma_wait(1, deps=[operand])  # noqa: F821 (frees that chunk's registers)
-            operand = widened
-        else:
-            pending += (warpgroup_mma(tile.permute((1, 0)), weights, decayed[chunk], is_async=True),)
-    if handoff.latent[0].dtype.is_int16():
-        return warpgroup_mma_wait(0, deps=pending + (operand,))[: len(out)]
-    else:
-        return warpgroup_mma_wait(0, deps=pending)
+def _allocate_handoff(keys, SCORERS: gl.constexpr, SPEC: gl.constexpr):
+    CHUNKS: gl.constexpr = len(keys.latent)
+    BLOCKED: gl.constexpr = SPEC.format == "fp8_block"
+    WIDENED: gl.constexpr = gl.bfloat16 if SPEC.format == "mxfp4" else gl.float16
+    DTYPE: gl.constexpr = keys.latent[0].dtype if SPEC.format == "native" else WIDENED
+    scored = make_ring(SLOTS, SCORERS, 1)
+    return Handoff(
+        _buffers(SCORERS, gl.float32, (SPEC.rows, SPEC.tokens), SCORES_LAYOUT),
+        _buffers(CHUNKS if SPEC.format == "mxfp4" else 0, DTYPE, (SPEC.tokens, CHUNK), tile_layout(CHUNK)),
+        _buffers(CHUNKS + 2 if BLOCKED else 0, gl.float32, (SPEC.tokens,), plain_layout(1)),
+        scored,
+        _buffers(CHUNKS if BLOCKED else 1, DTYPE, (SPEC.rows, SPEC.tokens), tile_layout(SPEC.tokens)),
+        gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows], plain_layout(1)),
+        gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows], plain_layout(1)),
+        Ring(make_barriers(SLOTS, 1), scored.free),
+    )
 
 
 @gluon.jit
-def _store(outputs, lses, out, factor, lse, count, SPEC: gl.constexpr):
-    rows = gl.arange(0, SPEC.rows, lse.type.layout)
-    gl.store(lses + rows, lse, rows < count)
-    factor = gl.convert_layout(factor, gl.SliceLayout(0, out[0].type.layout))[None, :]
-    for chunk in gl.static_range(len(out)):
-        tile = (out[chunk] * factor).to(outputs.dtype.element_ty).permute((1, 0))
-        tile = unpack.true_order(tile, SPEC.format)
-        if SPEC.x.staged == 2 or (SPEC.x.staged == 1 and tile.dtype.primitive_bitwidth == 16):
-            tile = gl.convert_layout(tile, gl.BlockedLayout([1, 128 // tile.dtype.primitive_bitwidth], [2, 16], [4, 1], [1, 0]))
-        tile_rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
-        columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]
-        gl.store(outputs + tile_rows * SPEC.latent + columns, tile, tile_rows < count)
-
-
-@gluon.jit
-def accumulate_role(call, handoff, SPEC: gl.constexpr):
-    """Runs the softmax with each row inside one warp, and adds up the weighted values."""
-    PRODUCT: gl.constexpr = product_layout(SPEC.rows)
+def softmax_role(call, start, handoff, SPEC: gl.constexpr):
+    """Reads the scores with each row inside one warp, where the products had spread it over four."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, ROW_LAYOUT)
     BY_TOKEN: gl.constexpr = gl.SliceLayout(0, ROW_LAYOUT)
-    CHUNKS: gl.constexpr = len(handoff.latent)
-    DTYPE: gl.constexpr = gl.float16 if handoff.latent[0].dtype.is_int16() else handoff.latent[0].dtype
-    decays = gl.allocate_shared_memory(gl.float32, [SPEC.rows], plain_layout(1))
-    weight_tiles = ()
-    for _ in gl.static_range(CHUNKS if SPEC.format == "fp8_block" else 1):
-        weight_tiles += (gl.allocate_shared_memory(DTYPE, [SPEC.rows, SPEC.tokens], tile_layout(SPEC.tokens)),)
-
-    cursor, turn = first_cursor(call, SPEC), 0
-    value_scale = addressing.value_scale(call, SPEC)
-    while schedule.has_work(call, cursor):
+    CHUNKS: gl.constexpr = len(handoff.weights)
+    rows = gl.arange(0, SPEC.rows, BY_ROW)
+    cursor, turn = await_start(start, SPEC), 0
+    while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
-        limits = addressing.key_limits(call, segment, gl.arange(0, SPEC.rows, BY_ROW)) - segment.begin
+        limits = addressing.key_limits(call, segment, rows) - segment.begin
         row_max = gl.full([SPEC.rows], -float("inf"), gl.float32, BY_ROW)
         row_sum = gl.zeros([SPEC.rows], gl.float32, BY_ROW)
+
+        for step in range(segment.steps):
+            slot = acquire(handoff.scored, turn)
+            scores = handoff.scores[0].index(slot).load(ROW_LAYOUT)
+            if len(handoff.scores) > 1:
+                scores += handoff.scores[1].index(slot).load(ROW_LAYOUT)
+            scores = addressing.capped(call, scores, SPEC)
+            if SPEC.format == "fp8_block":
+                scores += handoff.factors[CHUNKS].index(slot).load(BY_TOKEN)[None, :]
+            seen = gl.arange(0, SPEC.tokens, BY_TOKEN)[None, :] < (limits - step * SPEC.tokens)[:, None]
+            row_max, decay, weights = addressing.softmax_step(gl.where(seen, scores, -float("inf")), row_max)
+
+            terms, scaled = weights, (weights,)
+            if SPEC.format == "fp8_block":
+                terms, scaled = weights * handoff.factors[CHUNKS + 1].index(slot).load(BY_TOKEN)[None, :], ()
+                for chunk in gl.static_range(CHUNKS):
+                    scaled += (weights * handoff.factors[chunk].index(slot).load(BY_TOKEN)[None, :],)
+            for chunk in gl.static_range(CHUNKS):
+                handoff.weights[chunk].index(slot).store(scaled[chunk].to(handoff.weights[0].dtype))
+            handoff.decays.index(slot).store(decay)
+            row_sum = row_sum * decay + gl.sum(terms, 1)
+            if step == segment.steps - 1:
+                handoff.inverse_sums.index(slot).store(addressing.inverse_sum(row_sum))
+            fence_async_shared()  # the tensor cores read what ordinary stores have written, here and in the scorers
+            publish(handoff.weighed, slot)
+            turn += 1
+        addressing.store_lse(call, segment, rows, row_max + gl.log2(row_sum), SPEC)
+
+
+@gluon.jit
+def _decayed(out, handoff, slot):
+    decay, decayed = handoff.decays.index(slot).load(gl.SliceLayout(0, out[0].type.layout))[None, :], ()
+    for chunk in gl.static_range(len(out)):
+        decayed += (out[chunk] * decay,)
+    return decayed
+
+
+@gluon.jit
+def _add_values(out, buffers, buffer_slot, handoff, turn):
+    """out [columns, rows] = out × decay + values × weights."""
+    slot = acquire(handoff.weighed, turn)
+    out, weights, pending = _decayed(out, handoff, slot), handoff.weights[0].index(slot).permute((1, 0)), ()
+    for chunk in gl.static_range(len(out)):
+        values = buffers[chunk].index(buffer_slot).permute((1, 0))
+        pending += (warpgroup_mma(values, weights, out[chunk], is_async=True),)
+    return warpgroup_mma_wait(0, deps=pending)
+
+
+@gluon.jit
+def _add_fp8_values(out, keys, handoff, turn):
+    """The same. While the tensor cores multiply one chunk, the next is widened and the one after that is loaded."""
+    OPERAND: gl.constexpr = unpack.operand_layout(out[0].type.layout)
+    key_slot = acquire(keys.ring, turn)
+    packed = keys.latent[0].index(key_slot).permute((1, 0)).load(OPERAND)
+    ahead = keys.latent[1].index(key_slot).permute((1, 0)).load(OPERAND)
+    widened = unpack.fp8_values(packed)
+    slot = acquire(handoff.weighed, turn)
+    out, pending = _decayed(out, handoff, slot), ()
+    for chunk in gl.static_range(len(out)):
+        if chunk > 0:
+            packed, previous = ahead, widened
+            if chunk + 1 < len(out):
+                ahead = keys.latent[chunk + 1].index(key_slot).permute((1, 0)).load(OPERAND)
+            widened = unpack.fp8_values(packed)
+        weights = handoff.weights[chunk % len(handoff.weights)].index(slot).permute((1, 0))
+        pending += (warpgroup_mma(widened, weights, out[chunk], is_async=True),)
+        if chunk > 0:
+            warpgroup_mma_wait(1, deps=[previous])  # frees that chunk's registers
+    return warpgroup_mma_wait(0, deps=pending + (widened,))[: len(out)]
+
+
+@gluon.jit
+def _store(outputs, out, factor, count, SPEC: gl.constexpr):
+    DTYPE: gl.constexpr = outputs.dtype.element_ty
+    for chunk in gl.static_range(len(out)):
+        tile = unpack.true_order((out[chunk] * factor[None, :]).to(DTYPE).permute((1, 0)), SPEC.format)
+        if DTYPE.primitive_bitwidth == 16 and SPEC.x.staged:  # fp32 fills whole sectors as it lies
+            tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+        rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
+        columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]
+        gl.store(outputs + rows * SPEC.latent + columns, tile, rows < count)
+
+
+@gluon.jit
+def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
+    PRODUCT: gl.constexpr = product_layout(SPEC.rows)
+    cursor, turn = await_start(start, SPEC), 0
+    value_scale = addressing.value_scale(call, SPEC)
+    while schedule.has_work(cursor):
+        segment, cursor = schedule.advance(call, cursor, SPEC)
         out = ()
-        for _chunk in gl.static_range(CHUNKS):
+        for _chunk in gl.static_range(len(keys.latent)):
             out += (gl.zeros([CHUNK, SPEC.rows], gl.float32, PRODUCT),)
 
         for step in range(segment.steps):
-            slot = acquire(handoff.ring, turn)
-            seen = gl.arange(0, SPEC.tokens, BY_TOKEN)[None, :] < (limits - step * SPEC.tokens)[:, None]
-            scores = gl.where(seen, handoff.scores.index(slot).load(ROW_LAYOUT), -float("inf"))
-            row_max, decay, weights = addressing.softmax_step(scores, row_max)
-            decays.store(decay)
-            if SPEC.format == "fp8_block":
-                for chunk in gl.static_range(CHUNKS):
-                    factors = handoff.factors[chunk].index(slot).load(BY_TOKEN)[None, :]
-                    weight_tiles[chunk].store((weights * factors).to(DTYPE))
-                weights *= handoff.factors[CHUNKS].index(slot).load(BY_TOKEN)[None, :]
+            if SPEC.format == "native":
+                out = _add_values(out, keys.latent, turn % SPEC.stages, handoff, turn)
+            elif SPEC.format == "mxfp4":
+                out = _add_values(out, handoff.expanded, turn % SLOTS, handoff, turn)
             else:
-                weight_tiles[0].store(weights.to(DTYPE))
-            fence_async_shared()  # the tensor cores read what ordinary stores just wrote
-            barrier()
-            row_sum = row_sum * decay + gl.sum(weights, 1)
-            out = _add_values(out, handoff, slot, weight_tiles, decays.load(gl.SliceLayout(0, PRODUCT)))
-            release(handoff.ring, slot)
+                out = _add_fp8_values(out, keys, handoff, turn)
+            if SPEC.format != "mxfp4":
+                release(keys.ring, turn % SPEC.stages)
+            if step < segment.steps - 1:
+                release(handoff.weighed, turn % SLOTS)
             turn += 1
 
-        factor, lse = addressing.inverse_sum(row_sum), row_max + gl.log2(row_sum)
-        count = addressing.row_count(call, segment)
-        if segment.steps == segment.tiles:
-            first, tensors = addressing.first_output_row(call, segment), call.tensors
-            outputs, lses = tensors.out + first * SPEC.latent, tensors.lse + first
-            _store(outputs, lses, out, factor * value_scale, lse * LN_2, count, SPEC)
-        else:
-            partial_outputs, partial_lses = addressing.own_partial_rows(call, segment, SPEC)
-            _store(partial_outputs, partial_lses, out, factor, lse, count, SPEC)
+        stamp(call, 8, SPEC)
+        if segment.steps > 0:
+            factor = handoff.inverse_sums.index((turn - 1) % SLOTS).load(gl.SliceLayout(0, PRODUCT))
+            release(handoff.weighed, (turn - 1) % SLOTS)
+            count = addressing.row_count(call, segment)
+            if segment.steps == segment.tiles:
+                first = addressing.first_output_row(call, segment)
+                _store(call.tensors.out + first * SPEC.latent, out, factor * value_scale, count, SPEC)
+            else:
+                _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
+        stamp(call, 9, SPEC)
 
 
 @gluon.jit
 def mla_decode_narrow(call, SPEC: gl.constexpr):
-    keys = allocate_keys(call, CHUNK, 1, SPEC)
-    handoff = _allocate_handoff(keys, SPEC)
-    gl.warp_specialize(
-        [
-            (accumulate_role, (call, handoff, SPEC)),
-            (score_role, (call, keys, handoff, SPEC)),
-            (load_role, (call, keys, SPEC)),
-        ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[144 if SPEC.rows == 16 else 200, 64],
-    )
+    SCORERS: gl.constexpr = len(SPEC.registers) - 2
+    start, keys = allocate_start(), allocate_keys(call, CHUNK, SCORERS if SPEC.format == "mxfp4" else 1, SPEC)
+    handoff = _allocate_handoff(keys, SCORERS, SPEC)
+    if SCORERS == 1:
+        gl.warp_specialize(
+            [
+                (accumulate_role, (call, start, keys, handoff, SPEC)),
+                (load_role, (call, start, keys, SPEC)),
+                (softmax_role, (call, start, handoff, SPEC)),
+                (score_role, (call, start, keys, handoff, 0, SPEC)),
+            ],
+            [4, 4, 4],
+            SPEC.registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (accumulate_role, (call, start, keys, handoff, SPEC)),
+                (load_role, (call, start, keys, SPEC)),
+                (softmax_role, (call, start, handoff, SPEC)),
+                (score_role, (call, start, keys, handoff, 0, SPEC)),
+                (score_role, (call, start, keys, handoff, 1, SPEC)),
+            ],
+            [4, 4, 4, 4],
+            SPEC.registers,
+        )

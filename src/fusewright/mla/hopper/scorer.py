@@ -1,40 +1,26 @@
 """The warp role of the narrow kernel that multiplies keys by queries. All that depends on how keys are packed."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from fusewright.mla.lab import stamp
 from fusewright.mla import addressing, schedule
 from fusewright.mla.hopper import unpack
-from fusewright.mla.hopper.loader import first_cursor
+from fusewright.mla.hopper.loader import fence_copies
+from fusewright.mla.hopper.start import await_start
 from fusewright.runtime.hopper import acquire, barrier, product_layout, publish, release, reserve, tile_layout
 
 CHUNK = gl.constexpr(128)
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a row lies within one warp
 
 
-class Handoff(NamedTuple):
-    """What the scorer leaves for the accumulator."""
-
-    scores: Any  # [slots, rows, tokens], in base 2
-    latent: Any  # a buffer for each chunk: the loader's, or for "mxfp4" an expanded copy
-    factors: Any  # "fp8_block": a buffer [slots, tokens] for each chunk, and one for the sum of weights
-    ring: Any
-
-
-@gluon.constexpr_function
-def _format(spec, chunk):
-    return "native" if spec.format == "fp8_block" and chunk * 128 >= spec.latent else spec.format
-
-
 @gluon.jit
-def _allocate_queries(call, keys, SPEC: gl.constexpr):
+def _allocate_queries(call, buffers, FIRST: gl.constexpr, SPEC: gl.constexpr):
     """For each chunk a tuple of tiles. bf16 keys take fp16 queries as two bf16 terms, which loses nothing."""
-    buffers, tiles = keys.latent + keys.rope, ()
+    tiles = ()
     for chunk in gl.static_range(len(buffers)):
-        tiles += (_allocate_query(call, buffers[chunk], CHUNK if chunk < len(keys.latent) else SPEC.rope, SPEC),)
+        tiles += (_allocate_query(call, buffers[chunk], CHUNK if (FIRST + chunk) * CHUNK < SPEC.latent else SPEC.rope, SPEC),)
     return tiles
 
 
@@ -44,8 +30,19 @@ def _allocate_query(call, buffer, COLUMNS: gl.constexpr, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = WIDENED if buffer.dtype.is_int16() else buffer.dtype
     terms = ()
     for _ in gl.static_range(2 if DTYPE.is_bf16() and call.tensors.q.dtype.element_ty.is_fp16() else 1):
-        terms += (gl.allocate_shared_memory(DTYPE, [SPEC.rows, COLUMNS], tile_layout(COLUMNS)),)
+        terms += (gl.allocate_shared_memory(DTYPE, [1, SPEC.rows, COLUMNS], tile_layout(COLUMNS)),)
     return terms
+
+
+@gluon.jit
+def _indexed(tiles, index):
+    chunks = ()
+    for chunk in gl.static_range(len(tiles)):
+        terms = ()
+        for term in gl.static_range(len(tiles[chunk])):
+            terms += (tiles[chunk][term].index(index),)
+        chunks += (terms,)
+    return chunks
 
 
 @gluon.jit
@@ -56,13 +53,13 @@ def _powers_above(peaks, LEAST: gl.constexpr):
 
 
 @gluon.jit
-def _stage_queries(call, segment, tiles, SPEC: gl.constexpr):
+def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
     """Puts the group's queries into shared memory. Returns what each row's products are to be multiplied by."""
     rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, ROW_LAYOUT))
     source, real = addressing.query_rows(call, segment, rows), rows < addressing.row_count(call, segment)
     chunks = ()
     for chunk in gl.static_range(len(tiles)):
-        columns = chunk * CHUNK + gl.arange(0, tiles[chunk][0].shape[1], gl.SliceLayout(0, ROW_LAYOUT))
+        columns = (FIRST + chunk) * CHUNK + gl.arange(0, tiles[chunk][0].shape[1], gl.SliceLayout(0, ROW_LAYOUT))
         chunks += (gl.load(source[:, None] + columns[None, :], real[:, None], 0.0),)
 
     scale = gl.full([SPEC.rows], 1.0, gl.float32, gl.SliceLayout(0, product_layout(SPEC.rows)))
@@ -80,7 +77,8 @@ def _stage_queries(call, segment, tiles, SPEC: gl.constexpr):
             q = q.to(gl.float32) * inverse[:, None]
         elif q.dtype != tiles[chunk][0].dtype:
             q = q.to(gl.float16).to(gl.float32)
-        q = unpack.query_order(q, _format(SPEC, chunk))
+        if SPEC.format != "fp8_block" or (FIRST + chunk) * CHUNK < SPEC.latent:  # whose RoPE columns are not packed
+            q = unpack.query_order(q, SPEC.format)
         tiles[chunk][0].store(q.to(tiles[chunk][0].dtype))
         if len(tiles[chunk]) == 2:
             tiles[chunk][1].store((q - q.to(gl.bfloat16).to(gl.float32)).to(gl.bfloat16))
@@ -97,33 +95,42 @@ def _multiply(keys, terms, pending, ADD: gl.constexpr):
 
 
 @gluon.jit
-def _native_scores(keys, slot, queries, unused):
-    buffers, pending = keys.latent + keys.rope, unused
-    fence_async_shared()
+def _native_scores(buffers, slot, queries, unused):
+    pending = unused
     for chunk in gl.static_range(len(buffers)):
         pending = _multiply(buffers[chunk].index(slot), queries[chunk], pending, chunk > 0)
     return warpgroup_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
-def _packed_scores(keys, slot, queries, unused, handoff, handoff_slot, SPEC: gl.constexpr):
-    """Widens each chunk while the tensor cores multiply the one before it."""
+def _load_packed(buffers, scales, chunk: gl.constexpr, slot, PRODUCT: gl.constexpr):
+    if len(scales) == 0:
+        return (buffers[chunk].index(slot).load(unpack.operand_layout(PRODUCT)),)
+    else:
+        return unpack.load_mxfp4(buffers[chunk].index(slot), scales[chunk].index(slot))
+
+
+@gluon.jit
+def _packed_scores(buffers, scales, slot, queries, unused, expanded_tiles):
+    """While the tensor cores multiply one chunk, the next is widened and the one after that is loaded."""
     PRODUCT: gl.constexpr = unused.type.layout
-    buffers, pending = keys.latent + keys.rope, unused
+    pending, ahead = unused, _load_packed(buffers, scales, 0, slot, PRODUCT)
     for chunk in gl.static_range(len(buffers)):
-        if SPEC.format == "fp8":
-            widened = unpack.fp8_keys(buffers[chunk].index(slot), PRODUCT)
+        packed = ahead
+        if chunk + 1 < len(buffers):
+            ahead = _load_packed(buffers, scales, chunk + 1, slot, PRODUCT)
+        if len(scales) == 0:
+            widened = unpack.fp8_keys(*packed)
         else:
-            expanded = unpack.expand_mxfp4(buffers[chunk].index(slot), keys.scales[chunk].index(slot))
-            if chunk < len(keys.latent):
-                handoff.latent[chunk].index(handoff_slot).store(unpack.mxfp4_values(expanded))
+            expanded = unpack.expand_mxfp4(*packed)
+            if chunk < len(expanded_tiles):
+                expanded_tiles[chunk].store(unpack.mxfp4_values(expanded))
             widened = unpack.mxfp4_keys(expanded, PRODUCT)
         pending = _multiply(widened, queries[chunk], pending, chunk > 0)
         if chunk > 0:
             warpgroup_mma_wait(len(queries[chunk]), deps=[operand])  # noqa: F821 (frees that chunk's registers)
         operand = widened
-    scores, _ = warpgroup_mma_wait(0, deps=[pending, operand])
-    return scores
+    return warpgroup_mma_wait(0, deps=[pending, operand])[0]
 
 
 @gluon.constexpr_function
@@ -152,65 +159,78 @@ def _block_scales(buffer, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _block_scores(keys, slot, queries, unused, scales):
-    """Each chunk has a product of its own, which is scaled while the next is under way."""
+    """Each chunk has a product of its own, since each has a scale of its own."""
     PRODUCT: gl.constexpr = unused.type.layout
-    scores = unused
+    scores, ahead = unused, _load_packed(keys.latent, (), 0, slot, PRODUCT)
     if len(keys.rope) > 0:
-        fence_async_shared()
-        rope_scores = _multiply(keys.rope[0].index(slot), queries[len(scales)], unused, False)
+        scores = _native_scores(keys.rope, slot, queries[len(scales) :], unused)
     for chunk in gl.static_range(len(scales)):
-        widened = unpack.fp8_keys(keys.latent[chunk].index(slot), PRODUCT)
-        started = _multiply(widened, queries[chunk], unused, False)
-        if chunk > 0:
-            product, _ = warpgroup_mma_wait(1, deps=[pending, operand])  # noqa: F821
-            scores += product * scales[chunk - 1][:, None]
-        elif len(keys.rope) > 0:
-            scores = warpgroup_mma_wait(1, deps=[rope_scores])
-        pending, operand = started, widened
-    product, _ = warpgroup_mma_wait(0, deps=[pending, operand])
-    return scores + product * scales[len(scales) - 1][:, None]
+        widened = unpack.fp8_keys(*ahead)
+        if chunk + 1 < len(scales):
+            ahead = _load_packed(keys.latent, (), chunk + 1, slot, PRODUCT)
+        product = warpgroup_mma_wait(0, deps=[_multiply(widened, queries[chunk], unused, False), widened])[0]
+        scores += product * scales[chunk][:, None]
+    return scores
 
 
 @gluon.jit
-def _fold_block_scales(scores, scales, handoff, slot):
+def _store_block_factors(scales, factors, slot):
     """Weights times scales must fit fp16. So a token's largest scale joins its score, and leaves the sum again."""
     peaks = gl.abs(scales[0])
     for chunk in gl.static_range(1, len(scales)):
         peaks = gl.maximum(peaks, gl.abs(scales[chunk]))
     exponent, inverse = _powers_above(peaks, -90)
     for chunk in gl.static_range(len(scales)):
-        handoff.factors[chunk].index(slot).store(scales[chunk] * inverse)
-    handoff.factors[len(scales)].index(slot).store(inverse)
-    return scores + exponent.to(gl.float32)[:, None]
+        factors[chunk].index(slot).store(scales[chunk] * inverse)
+    factors[len(scales)].index(slot).store(exponent.to(gl.float32))
+    factors[len(scales) + 1].index(slot).store(inverse)
 
 
 @gluon.jit
-def score_role(call, keys, handoff, SPEC: gl.constexpr):
+def score_role(call, start, keys, handoff, INDEX: gl.constexpr, SPEC: gl.constexpr):
+    """Scorer INDEX takes its share of the chunks. The last also takes the RoPE columns."""
     PRODUCT: gl.constexpr = product_layout(SPEC.rows)
-    queries = _allocate_queries(call, keys, SPEC)
+    SHARE: gl.constexpr = len(keys.latent) // len(handoff.scores)
+    FIRST: gl.constexpr = INDEX * SHARE
+    END: gl.constexpr = FIRST + SHARE + (len(keys.rope) if INDEX == len(handoff.scores) - 1 else 0)
+    buffers = (keys.latent + keys.rope)[FIRST:END]
+    query_tiles = _allocate_queries(call, buffers, FIRST, SPEC)
     unused = gl.zeros([SPEC.tokens, SPEC.rows], gl.float32, PRODUCT)
-    cursor, turn = first_cursor(call, SPEC), 0
-    while schedule.has_work(call, cursor):
+
+    cursor, turn = await_start(start, SPEC), 0
+    while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
-        scale = _stage_queries(call, segment, queries, SPEC)[None, :]
-        for _step in range(segment.steps):
+        scale = _stage_queries(call, segment, _indexed(query_tiles, turn >> 31), FIRST, SPEC)[None, :]
+        if turn == 0:
+            stamp(call, 4, SPEC)
+        for step in range(segment.steps):
+            # A zero that the compiler cannot see through. Otherwise it hoists every operand's address, and spills.
+            queries = _indexed(query_tiles, turn >> 31)
             slot = acquire(keys.ring, turn)
-            handoff_slot = reserve(handoff.ring, turn) if SPEC.format == "mxfp4" else slot
+            if turn == 0:
+                stamp(call, 5, SPEC)
+            stamp(call, 6, SPEC)
             if SPEC.format == "native":
-                scores = _native_scores(keys, slot, queries, unused)
+                fence_copies(call, segment, step, SPEC)
+                scores = _native_scores(buffers, slot, queries, unused)
+            elif SPEC.format == "fp8":
+                scores = _packed_scores(buffers, (), slot, queries, unused, ())
             elif SPEC.format == "fp8_block":
+                fence_copies(call, segment, step, SPEC)
                 scales = _block_scales(keys.scales[0].index(slot), gl.SliceLayout(1, PRODUCT))
                 scores = _block_scores(keys, slot, queries, unused, scales)
-            else:
-                scores = _packed_scores(keys, slot, queries, unused, handoff, handoff_slot, SPEC)
 
-            scores = addressing.capped(call, scores * scale, SPEC)
+            handoff_slot = reserve(handoff.scored, turn)
             if SPEC.format == "fp8_block":
-                scores = _fold_block_scales(scores, scales, handoff, slot)
-            handoff.scores.index(handoff_slot).store(scores.permute((1, 0)))
+                _store_block_factors(scales, handoff.factors, handoff_slot)
             if SPEC.format == "mxfp4":
-                fence_async_shared()  # for the expanded values
-            publish(handoff.ring, handoff_slot)
+                tiles = ()
+                for chunk in gl.static_range(FIRST, FIRST + SHARE):
+                    tiles += (handoff.expanded[chunk].index(handoff_slot),)
+                scores = _packed_scores(buffers, keys.scales[FIRST:END], slot, queries, unused, tiles)
+            handoff.scores[INDEX].index(handoff_slot).store((scores * scale).permute((1, 0)))
+            publish(handoff.scored, handoff_slot)
             if SPEC.format == "mxfp4":
                 release(keys.ring, slot)
+            stamp(call, 7, SPEC)
             turn += 1

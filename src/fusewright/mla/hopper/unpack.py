@@ -37,23 +37,22 @@ def true_order(out, FORMAT: gl.constexpr):
 
 
 @gluon.jit
-def fp8_keys(tile, PRODUCT: gl.constexpr):
-    """An int16 tile [tokens, columns / 2] of e4m3 as the fp16 operand [tokens, columns]."""
+def fp8_keys(pairs):
+    """An int16 operand [tokens, columns / 2] of e4m3 as the fp16 operand [tokens, columns]."""
     asm: gl.constexpr = """{
         .reg .b16 low, high;
         mov.b32 {low, high}, $2;
         cvt.rn.f16x2.e4m3x2 $0, low;
         cvt.rn.f16x2.e4m3x2 $1, high;
     }"""
-    pairs = tile.load(operand_layout(PRODUCT))
     low, high = gl.inline_asm_elementwise(asm, "=r,=r,r", [pairs], (gl.float16, gl.float16), True, 2)
-    keys = gl.join(low, high).permute((0, 2, 1)).reshape([tile.shape[0], 2 * tile.shape[1]])
-    return gl.convert_layout(keys, operand_layout(PRODUCT), assert_trivial=True)
+    keys = gl.join(low, high).permute((0, 2, 1)).reshape([pairs.shape[0], 2 * pairs.shape[1]])
+    return gl.convert_layout(keys, pairs.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def fp8_values(tile, PRODUCT: gl.constexpr):
-    """The same tile as the operand [columns, tokens], even columns first: the hardware transposes 16 bits only."""
+def fp8_values(pairs):
+    """Its transpose as the operand [columns, tokens], even columns first: the hardware transposes 16 bits only."""
     asm: gl.constexpr = """{
         .reg .b32 sorted; .reg .b16 even, odd;
         prmt.b32 sorted, $2, $2, 0x3120;
@@ -61,10 +60,9 @@ def fp8_values(tile, PRODUCT: gl.constexpr):
         cvt.rn.f16x2.e4m3x2 $0, even;
         cvt.rn.f16x2.e4m3x2 $1, odd;
     }"""
-    pairs = tile.permute((1, 0)).load(operand_layout(PRODUCT))
     even, odd = gl.inline_asm_elementwise(asm, "=r,=r,r", [pairs], (gl.float16, gl.float16), True, 2)
-    values = gl.join(even, odd).permute((2, 0, 1)).reshape([2 * tile.shape[1], tile.shape[0]])
-    return gl.convert_layout(values, operand_layout(PRODUCT), assert_trivial=True)
+    values = gl.join(even, odd).permute((2, 0, 1)).reshape([2 * pairs.shape[0], pairs.shape[1]])
+    return gl.convert_layout(values, pairs.type.layout, assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -76,8 +74,17 @@ def _quarter_layout(elements):
 
 
 @gluon.jit
-def expand_mxfp4(tile, scales):
-    """An int16 tile of e2m1 as bf16 [token, quarter, word, half, nibble], which is the true order."""
+def load_mxfp4(tile, scales):
+    """An int16 tile of e2m1, and the scale of each element."""
+    QUARTER: gl.constexpr = tile.shape[1] // 4
+    scales = scales.load(gl.SliceLayout(2, _quarter_layout(QUARTER)))
+    scales = scales[:, :, None].broadcast_to([64, 4, QUARTER]).reshape(tile.shape)
+    return tile.load(scales.type.layout), scales
+
+
+@gluon.jit
+def expand_mxfp4(codes, scales):
+    """As bf16 [token, quarter, word, half, nibble], which is the true order."""
     # One product copies a nibble to the sign and to the lowest exponent bits of a bf16, where it means
     # 2^-126 of its value. Multiplying that back before the scale keeps every e8m0 scale in range.
     asm: gl.constexpr = """{
@@ -96,14 +103,10 @@ def expand_mxfp4(tile, scales):
         mul.bf16x2 x2, x2, $5;          mul.bf16x2 x3, x3, $5;
         mov.b32 $0, x0; mov.b32 $1, x1; mov.b32 $2, x2; mov.b32 $3, x3;
     }"""
-    QUARTER: gl.constexpr = tile.shape[1] // 4
-    scales = scales.load(gl.SliceLayout(2, _quarter_layout(QUARTER)))
-    scales = scales[:, :, None].broadcast_to([64, 4, QUARTER]).reshape(tile.shape)
-    codes = tile.load(scales.type.layout)
     x0, x1, x2, x3 = gl.inline_asm_elementwise(
         asm, "=r,=r,=r,=r,r,r", [codes, scales], (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2
     )
-    return gl.join(gl.join(x0, x2), gl.join(x1, x3)).reshape([64, 4, QUARTER // 2, 2, 4])
+    return gl.join(gl.join(x0, x2), gl.join(x1, x3)).reshape([64, 4, codes.shape[1] // 8, 2, 4])
 
 
 @gluon.jit

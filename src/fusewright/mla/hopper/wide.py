@@ -9,29 +9,31 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from fusewright.mla import addressing, schedule
-from fusewright.mla.hopper.loader import allocate_keys, first_cursor, load_role
-from fusewright.mla.schedule import LN_2
+from fusewright.mla.hopper.loader import allocate_keys, fence_copies, load_role
+from fusewright.mla.hopper.start import allocate_start, await_start
 from fusewright.runtime.hopper import (
     Ring,
     acquire,
     barrier,
+    copy_async,
     make_barriers,
     plain_layout,
     product_layout,
     publish,
     release,
+    rescale_rows,
     reserve,
     tile_layout,
 )
 
-CHUNK = gl.constexpr(128)
+CHUNK = gl.constexpr(64)
 
 
 class Handoff(NamedTuple):
@@ -43,134 +45,190 @@ class Handoff(NamedTuple):
     ring: Any
 
 
-@gluon.jit
-def _load_queries(call, segment, FIRST: gl.constexpr, COLUMNS: gl.constexpr, DTYPE: gl.constexpr, LAYOUT: gl.constexpr):
-    rows = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
-    columns = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-    real = rows < addressing.row_count(call, segment)
-    q = gl.load(addressing.query_rows(call, segment, rows)[:, None] + columns[None, :], real[:, None], 0.0)
-    return q if q.dtype == DTYPE else q.to(gl.float16).to(DTYPE)
+@gluon.constexpr_function
+def _lane_layout():
+    """[row, lane]: one number for each of the four threads that share a row of a product."""
+    return gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 
 
 @gluon.jit
-def _stage_queries(call, segment, tiles, HELD: gl.constexpr, DTYPE: gl.constexpr, PRODUCT: gl.constexpr):
-    """An operand for each chunk: the first HELD in registers, the others in `tiles`."""
-    blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    for index in gl.static_range(len(tiles)):
-        tiles[index].store(_load_queries(call, segment, (HELD + index) * CHUNK, tiles[index].shape[1], DTYPE, blocked))
-    held = ()
-    for chunk in gl.static_range(HELD):
-        held += (_load_queries(call, segment, chunk * CHUNK, CHUNK, DTYPE, gl.DotOperandLayout(0, PRODUCT, 2)),)
+def _stage_queries(call, segment, tiles, HELD: gl.constexpr, PRODUCT: gl.constexpr):
+    """An operand for each chunk: the first HELD in registers, the others in `tiles`. All are asked for at once."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+    rows, columns = gl.arange(0, 64, gl.SliceLayout(1, layout)), gl.arange(0, CHUNK, gl.SliceLayout(0, layout))
+    source = addressing.query_rows(call, segment, rows)[:, None]
+    real = (rows < addressing.row_count(call, segment))[:, None]
+    for index in gl.static_range(1, len(tiles)):
+        tile_columns = (HELD + index) * CHUNK + gl.arange(0, tiles[index].shape[1], gl.SliceLayout(0, layout))
+        copy_async(tiles[index], source + tile_columns[None, :], real)
+    async_copy.commit_group()
+    loaded, held = (), ()
+    for chunk in gl.static_range(HELD + 1):
+        loaded += (gl.load(source + chunk * CHUNK + columns[None, :], real, 0.0),)
+    for chunk in gl.static_range(HELD):  # through the first tile, since an operand's own layout loads 4 bytes at a time
+        tiles[0].store(loaded[chunk])
+        held += (tiles[0].load(gl.DotOperandLayout(0, PRODUCT, 2)),)
+    tiles[0].store(loaded[HELD])
+    async_copy.wait_group(0)
     fence_async_shared()  # the tensor cores read what ordinary stores just wrote
     barrier()
-    return held + tiles
+    return held
 
 
 @gluon.jit
-def _key_chunk(keys, slot, chunk: gl.constexpr):
+def _multiply(queries, keys, slot, pending, FIRST: gl.constexpr, END: gl.constexpr):
+    """Starts the products of the chunks from FIRST to END."""
     HALF: gl.constexpr = keys.latent[0].shape[2]
-    if chunk * CHUNK < 2 * HALF:
-        return keys.latent[chunk * CHUNK // HALF].index(slot).slice(chunk * CHUNK % HALF, CHUNK, dim=1)
-    else:
-        return keys.rope[0].index(slot)
+    for chunk in gl.static_range(FIRST, END):
+        if chunk * CHUNK < 2 * HALF:
+            operand = keys.latent[chunk * CHUNK // HALF].index(slot).slice(chunk * CHUNK % HALF, CHUNK, dim=1)
+        else:
+            operand = keys.rope[0].index(slot)
+        pending = warpgroup_mma(queries[chunk], operand.permute((1, 0)), pending, use_acc=chunk > 0, is_async=True)
+    return pending
 
 
 @gluon.jit
-def score_role(call, keys, handoff, SPEC: gl.constexpr):
+def _acquire_keys(call, segment, keys, step, turn, SPEC: gl.constexpr):
+    slot = acquire(keys.ring, turn)
+    fence_copies(call, segment, step, SPEC)
+    return slot
+
+
+@gluon.jit
+def _finish_scores(call, segment, step, pending, scale, SPEC: gl.constexpr):
+    scores = addressing.capped(call, warpgroup_mma_wait(0, deps=[pending]) * scale, SPEC)
+    first_key = segment.begin + step * SPEC.tokens
+    if first_key + SPEC.tokens + segment.queries - 1 > segment.end:
+        tokens = first_key + gl.arange(0, SPEC.tokens, gl.SliceLayout(0, scores.type.layout))
+        limits = addressing.key_limits(call, segment, gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout)))
+        scores = gl.where(tokens[None, :] < limits[:, None], scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _store_weights(handoff, turn, decay, weights, sums):
+    """Returns the new sums of weights. Each thread keeps its own, and they meet only at the end."""
+    handoff.weights.index(turn % 2).store(weights.to(handoff.weights.dtype))
+    handoff.decays.index(turn % 2).store(decay)
+    own = gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), 3), 1)
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
+    return sums * decay[:, None] + gl.convert_layout(own, sums.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _score_segment(call, segment, keys, handoff, tiles, turn, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(SPEC.tokens)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, PRODUCT)
-    DTYPE: gl.constexpr = keys.latent[0].dtype
-    HELD: gl.constexpr = min(SPEC.x.held, SPEC.latent // CHUNK)
-    tiles = ()
-    for _chunk in gl.static_range(HELD, SPEC.latent // CHUNK):
-        tiles += (gl.allocate_shared_memory(DTYPE, [64, CHUNK], tile_layout(CHUNK)),)
-    if SPEC.rope > 0:
-        tiles += (gl.allocate_shared_memory(DTYPE, [64, SPEC.rope], tile_layout(SPEC.rope)),)
-    unused = gl.zeros([64, SPEC.tokens], gl.float32, PRODUCT)
+    CHUNKS: gl.constexpr = SPEC.latent // CHUNK + len(keys.rope)
+    FIRST_PAUSE: gl.constexpr = SPEC.x.a * SPEC.latent // 512
+    SECOND_PAUSE: gl.constexpr = SPEC.x.c * SPEC.latent // 512
+    THIRD_PAUSE: gl.constexpr = SPEC.x.hand * SPEC.latent // 512
+    queries = _stage_queries(call, segment, tiles, CHUNKS - len(tiles), PRODUCT) + tiles
+    unused, scale = gl.zeros([64, SPEC.tokens], gl.float32, PRODUCT), addressing.score_scale(call, SPEC)
+    row_max, sums = gl.full([64], -float("inf"), gl.float32, BY_ROW), gl.zeros([64, 4], gl.float32, _lane_layout())
 
-    cursor, turn = first_cursor(call, SPEC), 0
-    scale = addressing.score_scale(call, SPEC)
-    while schedule.has_work(call, cursor):
-        segment, cursor = schedule.advance(call, cursor, SPEC)
-        queries = _stage_queries(call, segment, tiles, HELD, DTYPE, PRODUCT)
-        row_max = gl.full([64], -float("inf"), gl.float32, BY_ROW)
-        row_sum = gl.zeros([64], gl.float32, BY_ROW)
+    pending = _multiply(queries, keys, _acquire_keys(call, segment, keys, 0, turn, SPEC), unused, 0, CHUNKS)
+    scores = _finish_scores(call, segment, 0, pending, scale, SPEC)
+    for step in range(1, segment.steps):
+        # A warp can run only a few products ahead of the tensor cores. So one tile's softmax is done in the
+        # pauses between the next tile's products.
+        slot = _acquire_keys(call, segment, keys, step, turn + 1, SPEC)
+        reserve(keys.ring, turn + SPEC.stages - 2)  # the tile that last used this handoff slot is done with
+        pending = _multiply(queries, keys, slot, unused, 0, FIRST_PAUSE)
+        row_max, decay, weights = addressing.softmax_step(scores, row_max)
+        pending = _multiply(queries, keys, slot, pending, FIRST_PAUSE, SECOND_PAUSE)
+        sums = _store_weights(handoff, turn, decay, weights, sums)
+        pending = _multiply(queries, keys, slot, pending, SECOND_PAUSE, THIRD_PAUSE)
+        publish(handoff.ring, turn % SPEC.stages)
+        pending = _multiply(queries, keys, slot, pending, THIRD_PAUSE, CHUNKS)
+        scores = _finish_scores(call, segment, step, pending, scale, SPEC)
+        turn += 1
 
-        for step in range(segment.steps):
-            slot = acquire(keys.ring, turn)
-            fence_async_shared()
-            pending = unused
-            for chunk in gl.static_range(len(queries)):
-                if chunk == SPEC.x.hand * SPEC.latent // 512:
-                    # The last tile's weights go over only now, so that their product runs under the next softmax.
-                    mbarrier.arrive(handoff.ring.full.index((turn + SPEC.stages - 1) % SPEC.stages), pred=step > 0)
-                operand = _key_chunk(keys, slot, chunk).permute((1, 0))
-                pending = warpgroup_mma(queries[chunk], operand, pending, use_acc=chunk > 0, is_async=True)
-            reserve(keys.ring, turn + SPEC.stages - 2)  # the tile that used this handoff slot is done with
-            scores = addressing.capped(call, warpgroup_mma_wait(0, deps=[pending]) * scale, SPEC)
-
-            first_key = segment.begin + step * SPEC.tokens
-            if first_key + SPEC.tokens + segment.queries - 1 > segment.end:
-                tokens = first_key + gl.arange(0, SPEC.tokens, gl.SliceLayout(0, PRODUCT))
-                limits = addressing.key_limits(call, segment, gl.arange(0, 64, BY_ROW))
-                scores = gl.where(tokens[None, :] < limits[:, None], scores, -float("inf"))
-            row_max, decay, weights = addressing.softmax_step(scores, row_max)
-            handoff.weights.index(turn % 2).store(weights.to(DTYPE))
-            handoff.decays.index(turn % 2).store(decay)
-            row_sum = row_sum * decay + gl.sum(weights, 1)
-            fence_async_shared()
-            barrier()
-            turn += 1
-
-        if segment.steps > 0:
-            handoff.inverse_sums.index((turn - 1) % 2).store(addressing.inverse_sum(row_sum))
-            publish(handoff.ring, (turn - 1) % SPEC.stages)
-        rows, lse = gl.arange(0, 64, BY_ROW), row_max + gl.log2(row_sum)
-        lses = addressing.own_partial_rows(call, segment, SPEC)[1]
-        if segment.steps == segment.tiles:
-            lses, lse = call.tensors.lse + addressing.first_output_row(call, segment), lse * LN_2
-        gl.store(lses + rows, lse, rows < addressing.row_count(call, segment))
+    reserve(keys.ring, turn + SPEC.stages - 2)
+    row_max, decay, weights = addressing.softmax_step(scores, row_max)
+    row_sum = gl.sum(_store_weights(handoff, turn, decay, weights, sums), 1)
+    row_sum = gl.convert_layout(row_sum, BY_ROW, assert_trivial=True)
+    handoff.inverse_sums.index(turn % 2).store(addressing.inverse_sum(row_sum))
+    publish(handoff.ring, turn % SPEC.stages)
+    addressing.store_lse(call, segment, gl.arange(0, 64, BY_ROW), row_max + gl.log2(row_sum), SPEC)
 
 
 @gluon.jit
-def _store(outputs, out, count, SPEC: gl.constexpr):
+def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
+    DTYPE: gl.constexpr = keys.latent[0].dtype
+    buffers = ()
+    for _chunk in gl.static_range(min(SPEC.x.held, SPEC.latent // CHUNK - 1), SPEC.latent // CHUNK):
+        buffers += (gl.allocate_shared_memory(DTYPE, [1, 64, CHUNK], tile_layout(CHUNK)),)
+    if SPEC.rope > 0:
+        buffers += (gl.allocate_shared_memory(DTYPE, [1, 64, SPEC.rope], tile_layout(SPEC.rope)),)
+
+    cursor, turn = await_start(start, SPEC), 0
+    while schedule.has_work(cursor):
+        segment, cursor = schedule.advance(call, cursor, SPEC)
+        tiles = ()
+        for index in gl.static_range(len(buffers)):
+            tiles += (buffers[index].index(turn >> 31),)
+        if segment.steps > 0:
+            _score_segment(call, segment, keys, handoff, tiles, turn, SPEC)
+        turn += segment.steps
+
+
+@gluon.jit
+def _store_through(outputs, out, tile, count, SPEC: gl.constexpr):
+    """Rows leave 16 bytes a thread, by way of a spent tile of values, which holds half of them at a time."""
+    WIDTH: gl.constexpr = out.shape[1] // 2
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    rows, columns = gl.arange(0, 32, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    halves = gl.split(out.to(tile.dtype).reshape([64, 2, WIDTH]).permute((0, 2, 1)))
+    for half in gl.static_range(2):
+        barrier()
+        tile.store(halves[half].reshape([2, 32, WIDTH]).permute((1, 0, 2)).reshape([32, 2 * WIDTH]))
+        barrier()
+        for lower in gl.static_range(2):
+            target = outputs + (32 * lower + rows[:, None]) * SPEC.latent + half * WIDTH + columns[None, :]
+            gl.store(target, tile.slice(lower * WIDTH, WIDTH, dim=1).load(layout), 32 * lower + rows[:, None] < count)
+    fence_async_shared()  # the tile copy engine writes there next
+
+
+@gluon.jit
+def _store_partial(outputs, out, count, SPEC: gl.constexpr):
     rows = gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
     columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(outputs + rows * SPEC.latent + columns, out.to(outputs.dtype.element_ty), rows < count)
+    gl.store(outputs + rows * SPEC.latent + columns, out, rows < count)
 
 
 @gluon.jit
-def accumulate_role(call, values, handoff, FIRST_COLUMN: gl.constexpr, SPEC: gl.constexpr):
+def accumulate_role(call, start, values, handoff, FIRST_COLUMN: gl.constexpr, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(128)  # one of 256 columns needs more registers than a launch can have
     BY_ROW: gl.constexpr = gl.SliceLayout(1, PRODUCT)
-    cursor, turn = first_cursor(call, SPEC), 0
-    while schedule.has_work(call, cursor):
+    cursor, turn = await_start(start, SPEC), 0
+    while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         out = gl.zeros([64, SPEC.latent // 2], gl.float32, PRODUCT)
         for step in range(segment.steps):
             slot = acquire(handoff.ring, turn)
-            out *= handoff.decays.index(turn % 2).load(BY_ROW)[:, None]
-            pending = warpgroup_mma(handoff.weights.index(turn % 2), values.index(slot), out, is_async=True)
-            out = warpgroup_mma_wait(0, deps=[pending])
+            decay = handoff.decays.index(turn % 2).load(BY_ROW)
+            fence_async_shared()  # the tensor cores read what the scorer's ordinary stores wrote
+            out = warpgroup_mma(handoff.weights.index(turn % 2), values.index(slot), rescale_rows(out, decay))
             if step < segment.steps - 1:
                 release(handoff.ring, slot)
             turn += 1
 
         if segment.steps > 0:
+            last_slot, count = (turn - 1) % SPEC.stages, addressing.row_count(call, segment)
             out *= handoff.inverse_sums.index((turn - 1) % 2).load(BY_ROW)[:, None]
-            release(handoff.ring, (turn - 1) % SPEC.stages)
-        count = addressing.row_count(call, segment)
-        if segment.steps == segment.tiles:
-            first = addressing.first_output_row(call, segment)
-            _store(call.tensors.out + first * SPEC.latent + FIRST_COLUMN, out, count, SPEC)
-        else:
-            outputs = addressing.own_partial_rows(call, segment, SPEC)[0]
-            _store(outputs + FIRST_COLUMN, out, count, SPEC)
+            if segment.steps == segment.tiles:
+                outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
+                _store_through(outputs + FIRST_COLUMN, out, values.index(last_slot), count, SPEC)
+            else:
+                _store_partial(addressing.own_partial_rows(call, segment, SPEC)[0] + FIRST_COLUMN, out, count, SPEC)
+            release(handoff.ring, last_slot)
 
 
 @gluon.jit
 def mla_decode_wide(call, SPEC: gl.constexpr):
-    keys = allocate_keys(call, SPEC.latent // 2, 2, SPEC)
+    start, keys = allocate_start(), allocate_keys(call, SPEC.latent // 2, 2, SPEC)
     handoff = Handoff(
         gl.allocate_shared_memory(keys.latent[0].dtype, [2, 64, SPEC.tokens], tile_layout(SPEC.tokens)),
         gl.allocate_shared_memory(gl.float32, [2, 64], plain_layout(1)),
@@ -179,11 +237,11 @@ def mla_decode_wide(call, SPEC: gl.constexpr):
     )
     gl.warp_specialize(
         [
-            (score_role, (call, keys, handoff, SPEC)),
-            (accumulate_role, (call, keys.latent[0], handoff, 0, SPEC)),
-            (accumulate_role, (call, keys.latent[1], handoff, SPEC.latent // 2, SPEC)),
-            (load_role, (call, keys, SPEC)),
+            (score_role, (call, start, keys, handoff, SPEC)),
+            (accumulate_role, (call, start, keys.latent[0], handoff, 0, SPEC)),
+            (accumulate_role, (call, start, keys.latent[1], handoff, SPEC.latent // 2, SPEC)),
+            (load_role, (call, start, keys, SPEC)),
         ],
         worker_num_warps=[4, 4, 4],
-        worker_num_regs=[160, 160, 40],
+        worker_num_regs=SPEC.registers,
     )

@@ -1,0 +1,73 @@
+"""How a block learns where its work starts. The loader finds out, and tells the other warp roles.
+
+From there each role walks the same segments by itself.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fusewright.mla import addressing, schedule
+from fusewright.mla.lab import stamp
+from fusewright.runtime.hopper import acquire, make_ring, plain_layout, publish
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+
+FIELDS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread holds all four
+
+
+class Start(NamedTuple):
+    cursor: Any
+    ring: Any
+
+
+@gluon.jit
+def allocate_start():
+    return Start(gl.allocate_shared_memory(gl.int32, [4], plain_layout(1)), make_ring(1, 1, 1))
+
+
+@gluon.jit
+def scan_lanes():
+    """Each warp holds them all, so that a scan needs no barrier."""
+    return gl.arange(0, schedule.SCAN, gl.BlockedLayout([schedule.SCAN // 32], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def find_start(call, start, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
+    """The kernel ahead may still be running, and may yet change the lengths. So the first answer is a guess.
+
+    It is good enough to PREFETCH by, and it stands if the lengths are the same once that kernel has ended.
+    """
+    cursor, waited, settled = schedule.Cursor(0, 0, 0, 0), False, False
+    while not settled:
+        cursor, _span, costs = schedule.locate(call, scan_lanes(), SPEC)
+        settled = waited
+        if not waited:
+            segment = schedule.advance(call, cursor, SPEC)[0]
+            page = addressing.key_places(call, segment, segment.begin, SPEC)[0]
+            if schedule.has_work(cursor):
+                PREFETCH(call, segment, SPEC)
+            stamp(call, 14, SPEC)
+            await_inputs(SPEC.overlap)
+            stamp(call, 1, SPEC)
+            admit_next_kernel(SPEC.overlap)
+            # The page is read again only to have it on its way into L1 together with the lengths.
+            same_page = addressing.key_places(call, segment, segment.begin, SPEC)[0] == page
+            settled, waited = schedule.still_holds(call, scan_lanes(), costs, SPEC) & same_page, True
+
+    fields, index = gl.zeros([4], gl.int32, FIELDS), gl.arange(0, 4, FIELDS)
+    for field in gl.static_range(4):
+        fields = gl.where(index == field, cursor[field], fields)
+    start.cursor.store(fields)
+    publish(start.ring, 0)
+    return cursor
+
+
+@gluon.jit
+def await_start(start, SPEC: gl.constexpr):
+    await_inputs(SPEC.overlap)
+    acquire(start.ring, 0)
+    fields, index, values = start.cursor.load(FIELDS), gl.arange(0, 4, FIELDS), ()
+    for field in gl.static_range(4):
+        values += (gl.sum(gl.where(index == field, fields, 0), 0),)
+    return schedule.Cursor(*values)
