@@ -9,11 +9,11 @@ import torch
 from fusewright.harness import checking
 from fusewright.harness.benchmarking import Bench
 from fusewright.harness.cases import BenchCase
-from fusewright.harness.families import FAMILIES
+from fusewright.harness.families import FAMILIES, rope
 from fusewright.harness.families.mla.decode_benchmarks import Decode
-from fusewright.harness.inputs import BulkInputs
+from fusewright.harness.inputs import BulkInputs, Inputs
 from fusewright.mla.reference import attend
-from fusewright.runtime.target import SM_80, SM_90
+from fusewright.runtime.target import SM_80, SM_90, has_triton
 
 CPU = torch.device("cpu")
 CHECKS = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
@@ -46,6 +46,12 @@ def test_rotated_copies_are_distinct_and_fill_the_cold_size(storage, row_bytes):
     assert workload.nbytes == 128 * row_bytes
     assert len(workload.ours.calls) * workload.nbytes > inputs.cold_bytes
     assert len({call().float().sum().item() for call in workload.ours.calls}) == len(workload.ours.calls)
+
+
+@pytest.mark.skipif(not has_triton(), reason="needs Triton")
+def test_the_strided_copy_moves_the_elements_of_mla_rope_phi(device):
+    operation = rope._mla_rope_phi(rope._tokens(Inputs(device), 7, 32))
+    assert checking.attempt(operation.as_copy().trial())[1].problem is None
 
 
 class PlainWrapper:

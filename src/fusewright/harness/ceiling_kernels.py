@@ -36,3 +36,26 @@ def launches(kernel: object, count: int, device: torch.device, target: Target) -
         Launch(kernel, device, (triton.cdiv(count, block),), count, block, early, num_warps=warps, launch_pdl=early)
         for block, warps in BLOCKS
     ]
+
+
+@triton.jit
+def copy_heads(
+    query, query_out, key, key_out, rows, head_stride, key_stride,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    overlap.await_inputs(OVERLAP)
+    overlap.admit_next_kernel(OVERLAP)
+    row, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)
+    offsets = row.to(tl.int64) * head_stride + columns
+    queries = tl.load(query + offsets, mask=row < rows)
+    keys = tl.load(key + (row // HEADS).to(tl.int64) * key_stride + columns, mask=row < rows)
+    tl.store(query_out + offsets, queries, mask=row < rows)
+    tl.store(key_out + offsets, keys, mask=row < rows)
+
+
+def head_copy(query: torch.Tensor, key: torch.Tensor, target: Target) -> Launch:
+    """Copies a query [T, H, D], and gives a key [T, 1, D] to every head. Both outputs are laid out as the query is."""
+    tokens, heads, width = query.shape
+    rows, block, early = tokens * heads, BLOCKS[0][0] // width, target.has_dependent_launch
+    sizes = rows, query.stride(1), key.stride(0), heads, width, block
+    return Launch(copy_heads, query.device, (triton.cdiv(rows, block),), *sizes, early, launch_pdl=early)

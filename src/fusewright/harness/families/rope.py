@@ -10,9 +10,10 @@ import torch
 from fusewright import rope
 from fusewright.compat import ixformer
 from fusewright.harness.accuracy import CHAIN, PRODUCT, SINGLE_PRECISION, Expected, exactly
-from fusewright.harness.cases import BenchCase, CheckCase, Contender, Family, Trial, Workload
+from fusewright.harness.cases import BenchCase, CheckCase, Contender, Family, Peer, Trial, Workload
 from fusewright.harness.inputs import BulkInputs, Inputs, random_rotations
 from fusewright.rope import reference
+from fusewright.runtime.target import target_of
 
 TABLE_ROWS = 16384
 HALF = torch.bfloat16
@@ -37,6 +38,7 @@ class Operation:
     names: Sequence[str]
     moved: Sequence[torch.Tensor]  # once for each time that it is read or written
     buffers: Sequence[torch.Tensor] = ()  # outputs that the caller provides
+    as_copy: "Callable[[], Operation] | None" = None  # the same accesses, without the arithmetic
 
     def trial(self) -> Trial:
         def call() -> dict[str, torch.Tensor]:
@@ -80,10 +82,31 @@ def _mla_rope(tokens: Tokens) -> Operation:
     )
 
 
-def _mla_rope_phi(tokens: Tokens) -> Operation:
-    """MiniCPM3: the last 32 of each head's 96 columns."""
+def _strided_copy(query: torch.Tensor, key: torch.Tensor, key_out: torch.Tensor) -> Operation:
+    from fusewright.harness.ceiling_kernels import head_copy
+
+    target = target_of(query.device)
+    if target is None:
+        raise ValueError(f"Triton cannot run on {query.device}")
+    launch = head_copy(query, key, target)
+
+    def run() -> tuple[torch.Tensor, torch.Tensor]:
+        launch(query, query, key, key_out)
+        return query, key_out
+
+    return Operation(
+        run,
+        lambda: {"query": exactly(query.clone()), "key": exactly(key.expand_as(key_out))},
+        ["query", "key"],
+        moved=[query, query, key, key_out],
+        buffers=[key_out],
+    )
+
+
+def _mla_rope_phi(tokens: Tokens, contiguous: bool = False) -> Operation:
+    """MiniCPM3: the last 32 of each head's 96 columns, or those 32 alone."""
     heads = 40
-    query, key_out = tokens.draw(heads, 96)[..., 64:], tokens.draw(heads, 96)[..., 64:]
+    query, key_out = (tokens.draw(heads, 32 if contiguous else 96)[..., -32:] for _ in range(2))
     key, positions, table, k = tokens.draw(1, 288)[..., 256:], tokens.positions, tokens.cos_sin, 4096
     return Operation(
         partial(ixformer.mla_rope_phi, positions, query, key, key_out, table, (positions > k).any(), k),
@@ -91,6 +114,7 @@ def _mla_rope_phi(tokens: Tokens) -> Operation:
         ["query", "key"],
         moved=[query, query, key, key_out],
         buffers=[key_out],
+        as_copy=None if contiguous else partial(_strided_copy, query, key, key_out),
     )
 
 
@@ -167,12 +191,18 @@ def _check_gradient(style: str, inputs: Inputs) -> Trial:
     return Trial(partial(differentiate, rope.rotate, HALF), expect)
 
 
+def _contender(operations: Sequence[Operation]) -> Contender:
+    return Contender([operation.run for operation in operations], operations[0].trial())
+
+
 def _bench(build: Builder, width: int, count: int, inputs: BulkInputs) -> Workload:
     tokens = _tokens(inputs, count, width)
     first = build(tokens)
     nbytes = sum(tensor.nbytes for tensor in first.moved)
     operations = [first, *(build(tokens) for _ in range(inputs.copies(nbytes) - 1))]
-    return Workload(Contender([operation.run for operation in operations], first.trial()), nbytes, ceilings=("copy",))
+    copies = [operation.as_copy for operation in operations if operation.as_copy]
+    peers = [Peer("strided copy", "triton", lambda: _contender([copy() for copy in copies]))] if copies else []
+    return Workload(_contender(operations), nbytes, ceilings=("copy",), peers=peers)
 
 
 # By name: the operator, how to build a call, and the table's width.
@@ -189,6 +219,7 @@ _TIMED: dict[str, tuple[str, Builder, int]] = {
             ("minicpm3_fused_copy_kv", _minicpm3_copy_kv, 2),
         ]
     },
+    "ixformer/mla_rope_phi-contiguous": ("compat.ixformer.mla_rope_phi", partial(_mla_rope_phi, contiguous=True), 32),
 }
 _CHECKED: dict[str, tuple[str, Builder, int]] = {
     **_TIMED,

@@ -63,9 +63,7 @@ class Decode:
 
     def case(self, name: str) -> CheckCase:
         operator = "mla.decode_ragged" if self.ragged else "mla.decode"
-        # The Hopper kernels need rows in multiples of 16 bytes, which block FP8 with two scales a row is not.
-        aligned = self.storage != "fp8_block" or self.latent_dim == 512
-        return CheckCase(name, operator, self, tuned=aligned and (self.latent_dim, self.rope_dim) in HOPPER_WIDTHS)
+        return CheckCase(name, operator, self, tuned=(self.latent_dim, self.rope_dim) in HOPPER_WIDTHS)
 
     def _batched(self, inputs: Inputs) -> tuple[tuple[int, ...], list[torch.Tensor], dict[str, Any]]:
         """The cache's leading shape, each request's slots, and the arguments that say where they are."""
@@ -142,6 +140,7 @@ _DECODES = {
     "fp8/fp8-query": Decode("fp8", "ragged", heads=64, lengths=(200, 63), q_dtype=torch.float8_e4m3fn),
     "fp8_block/paged": Decode("fp8_block", "paged"),
     "fp8_block/512+0": Decode("fp8_block", "ragged", heads=32, rope_dim=0, q_dtype=torch.float16),
+    "fp8_block/256+64": Decode("fp8_block", "paged", heads=32, latent_dim=256),
     "mxfp4/paged": Decode("mxfp4", "paged"),
     "mxfp4/8-tokens": Decode("mxfp4", "indexed", heads=8, tokens=8, latent_dim=256, rope_dim=32, lengths=(140, 3, 5)),
 }
