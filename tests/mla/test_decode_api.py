@@ -81,7 +81,6 @@ def test_bad_arguments(call, error, name, values):
             call(**{name: value})
 
 
-@pytest.mark.xfail(strict=True, reason="a q_scale that is not finite is reported as sm_scale")
 def test_a_q_scale_that_is_not_finite_is_named():
     with pytest.raises(ValueError, match="q_scale"):
         batched(q_scale=math.nan)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from fusewright.mla.schedule import LN_2, LOG2_E
+from fusewright.mla.schedule import quotient
+from fusewright.mla.softmax import LN_2
 
 
 @triton.jit
@@ -16,7 +17,8 @@ def row_count(call, segment):
 def query_rows(call, segment, rows):
     """A pointer to each of the group's query rows."""
     rows += segment.first_row
-    token, head = segment.first_query + rows // call.sizes.heads, rows % call.sizes.heads
+    token = quotient(rows, call.sizes.heads)
+    token, head = segment.first_query + token, rows - token * call.sizes.heads
     offsets = token.to(tl.int64) * call.strides.q_token + head.to(tl.int64) * call.strides.q_head
     return call.tensors.q + segment.request.to(tl.int64) * call.strides.q_request + offsets
 
@@ -24,7 +26,7 @@ def query_rows(call, segment, rows):
 @triton.jit
 def key_limits(call, segment, rows):
     """The end of the keys that each of the group's rows sees."""
-    later_queries = segment.queries - 1 - (segment.first_row + rows) // call.sizes.heads
+    later_queries = segment.queries - 1 - quotient(segment.first_row + rows, call.sizes.heads)
     return segment.end - tl.maximum(later_queries, 0) * call.sizes.causal
 
 
@@ -66,48 +68,6 @@ def scale_rows(call, pages, places):
 
 
 @triton.jit
-def value_scale(call, SPEC: tl.constexpr):
-    scale = 1.0
-    if SPEC.format == "fp8":
-        scale = tl.load(call.tensors.scale)
-    return scale
-
-
-@triton.jit
-def score_scale(call, SPEC: tl.constexpr):
-    """Turns a product of stored numbers into a score in base 2."""
-    scale = call.sizes.sm_scale * LOG2_E * value_scale(call, SPEC)
-    if call.tensors.q_scale is not None:
-        scale *= tl.load(call.tensors.q_scale)
-    return scale
-
-
-@triton.jit
-def capped(call, scores, SPEC: tl.constexpr):
-    """Applies the soft cap, if there is one, to scores in base 2."""
-    if SPEC.capped:
-        cap = call.sizes.soft_cap * LOG2_E
-        x = scores * (1.0 / cap)
-        # Near 0 the closed form cancels, by an amount that a large cap would magnify.
-        series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
-        scores = cap * tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
-    return scores
-
-
-@triton.jit
-def softmax_step(scores, row_max):
-    """One step of the online softmax over axis 1: the new maximum, what it leaves of the past, and the weights."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    base = tl.where(new_max == -float("inf"), 0.0, new_max)
-    return new_max, tl.exp2(row_max - base), tl.exp2(scores - base[:, None])
-
-
-@triton.jit
-def inverse_sum(row_sum):
-    return tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum)
-
-
-@triton.jit
 def first_output_row(call, segment):
     first_query = segment.first_query
     if call.tensors.qo_indptr is None:
@@ -118,7 +78,7 @@ def first_output_row(call, segment):
 @triton.jit
 def head_slot(call, worker):
     """Where a worker leaves the start of a request that goes on past its span. Its own index holds any other part."""
-    return worker + tl.where(call.sizes.pieces > 0, 0, tl.num_programs(1))
+    return worker + call.sizes.balanced * tl.num_programs(1)
 
 
 @triton.constexpr_function

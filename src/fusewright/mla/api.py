@@ -1,5 +1,6 @@
 """MLA decode: attention in DeepSeek's absorbed form, where all heads share one cached row per token."""
 
+import math
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ def _call(
     checks.number("sm_scale", sm_scale)
     if q_scale is not None and not isinstance(q_scale, torch.Tensor):
         checks.number("q_scale", q_scale)
+        if not -math.inf < q_scale < math.inf:
+            raise ValueError(f"q_scale is {q_scale}; accepted: a finite number")
         sm_scale, q_scale = sm_scale * q_scale, None
     if soft_cap is not None:
         checks.number("soft_cap", soft_cap)

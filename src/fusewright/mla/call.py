@@ -135,7 +135,7 @@ def validate(inputs: Inputs, options: Options) -> LatentCache:
     if not math.isfinite(options.sm_scale):
         raise ValueError(f"sm_scale is {options.sm_scale}; accepted: a finite number")
     if not 0 <= options.soft_cap < math.inf:
-        raise ValueError(f"soft_cap is {options.soft_cap}; accepted: None, or a finite number above 0")
+        raise ValueError(f"soft_cap is {options.soft_cap}; accepted: a finite number above 0, or None or 0 for no cap")
     return cache
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from fusewright.runtime.target import Target
 
-_X = dict(staged=1, held=5, hand=7, wt=32, ws=5, pdl=1, half=1, merge=1, stages=0, rows=0, span=0, regs=(), mw=0, mr=0, tma=1, trace=0, noload=0, dry=1, pf=2, a=2, b=0, c=5)
+_X = dict(hand=4)
 XT = namedtuple("XT", _X, defaults=_X.values())
 X = XT()
-DEBUG = None
 HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 WORKSPACE_BYTES = 64 * 2**20
 MOST_WORKERS = 65_535  # a grid's second dimension
@@ -36,10 +35,10 @@ class Tiling:
     rows: int  # query rows of a group
     tokens: int  # keys of a tile
     stages: int
-    registers: tuple[int, ...] = ()
+    registers: tuple[int, ...] = ()  # for a thread of each warp role, in the order that the kernel lists them
+    warps: int = 4  # on Hopper, of each role
     merge_warps: int = 8
     merge_registers: int = 128
-    warps: int = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,9 @@ class Config:
     tiling: Tiling
     groups: int
     workers: int  # in one launch
-    pieces: int  # the most for each request; 0 lets the GPU balance the batch
+    balanced: bool  # whether the GPU may set the next two aside, where the lengths are uneven
+    pieces: int  # the most workers for each request
+    run: int  # the requests for each worker; this or `pieces` is 1
     least_span: int  # the fewest tiles that are worth a worker
     workspace_bytes: int
 
@@ -57,25 +58,22 @@ def _ceil(total: int, size: int) -> int:
 
 
 def _hopper_tiling(shape: Shape) -> Tiling:
-    t = _hopper_tiling0(shape)
-    return Tiling(t.kernel, t.rows, t.tokens, X.stages or t.stages, X.regs or t.registers, X.mw or t.merge_warps, X.mr or t.merge_registers)
-
-
-def _hopper_tiling0(shape: Shape) -> Tiling:
-    if shape.format == "native" and shape.query_rows > 32 and not shape.mixed:
-        return Tiling("wide", 64, 32, 5, (152, 160, 160, 40), 16, 128)
+    """Stages fill the shared memory. Mixed queries may take twice the room, so they go 16 rows at a time."""
     few = shape.query_rows <= 16 or shape.mixed
-    if shape.format == "mxfp4":
-        return Tiling("narrow", 16, 64, 2, (112, 56, 56, 128, 128), 8, 128)
-    if shape.format == "native":
+    if shape.format in ("fp8", "fp8_block"):
+        stages = 4 if shape.format == "fp8" else 3
         if few:
-            return Tiling("narrow", 16, 64, 2, (120, 56, 48, 96), 8, 96)
-        return Tiling("narrow", 32, 64, 2, (208, 64, 80, 160), 8, 128)
-    if few and shape.format == "fp8":
-        return Tiling("narrow", 16, 64, 4, (208, 64, 80, 160), 8, 128)
-    if few:
-        return Tiling("narrow", 16, 64, 4, (192, 64, 96, 160), 8, 128)
-    return Tiling("narrow", 32, 64, 4 if shape.format == "fp8" else 3, (240, 56, 72, 144), 8, 128)
+            return Tiling("narrow", 16, 64, stages, (200, 64, 88, 160))
+        return Tiling("narrow", 32, 64, stages, (240, 56, 72, 144))
+
+    stages = 1024 // shape.latent
+    if shape.format == "mxfp4":  # two scorers, since unpacking takes the longest
+        return Tiling("narrow", 16, 64, stages, (112, 56, 56, 128, 128))
+    if shape.query_rows <= 16 and not shape.mixed:  # leaves registers for the merge to start up beside it
+        return Tiling("narrow", 16, 64, stages, (120, 56, 48, 96), merge_registers=96)
+    if shape.query_rows <= 32 or shape.mixed:
+        return Tiling("narrow", 16 if few else 32, 64, stages, (208, 64, 80, 160))
+    return Tiling("wide", 64, 32, 5, (152, 160, 160, 40), merge_warps=16)
 
 
 def _portable_tiling(shape: Shape, target: Target) -> Tiling:
@@ -98,11 +96,13 @@ def choose(shape: Shape, target: Target, hopper: bool) -> Config:
         pieces = max(1, min(shape.num_splits or INVARIANT_BLOCKS // groups, _ceil(tiles, least_span), slots))
         # These requests do not depend on each other, so a batch that outgrows the workspace goes in several rounds.
         workers = min(requests, (min(slots, MOST_WORKERS) if pieces > 1 else MOST_WORKERS) // pieces) * pieces
-        return Config(tiling, groups, workers, pieces, least_span, workers * slot_bytes if pieces > 1 else 0)
+        return Config(tiling, groups, workers, False, pieces, 1, least_span, workers * slot_bytes if pieces > 1 else 0)
 
     # A piece costs a partial result, written and read back: as many bytes as four 16-bit keys for each query row.
-    least_span = X.span or max(1, 2 * tiling.rows // tiling.tokens)
+    least_span = max(1, 2 * tiling.rows // tiling.tokens)
     useful = _ceil(tiles + requests if shape.ragged else tiles * requests, least_span)
     resident = target.multiprocessors * (1 if hopper else 2) // groups
     workers = max(1, min(resident, useful, shape.num_splits * requests or useful))
-    return Config(tiling, groups, workers, 0, least_span, 2 * workers * slot_bytes if workers > 1 else 0)
+    pieces, run = max(1, workers // requests), _ceil(requests, workers)
+    workspace_bytes = 2 * workers * slot_bytes if workers > 1 else 0
+    return Config(tiling, groups, workers, True, pieces, run, least_span, workspace_bytes)

@@ -42,7 +42,6 @@ class Tensors(NamedTuple):
     out: Any
     lse: Any
     partials: Any
-    debug: Any
 
 
 class Strides(NamedTuple):
@@ -76,7 +75,9 @@ class Sizes(NamedTuple):
     causal: int
     with_lse: int
     least_span: int
+    balanced: int
     pieces: int
+    run: int
     first_request: int
     sm_scale: float
     soft_cap: float
@@ -98,11 +99,11 @@ class Call(NamedTuple):
 
 
 def _enter(
-    tensors, latent_map, rope_map, scale_map, strides, requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, pieces,
+    tensors, latent_map, rope_map, scale_map, strides, requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, balanced, pieces, run,
     first_request, sm_scale, soft_cap, SPEC: tl.constexpr, BODY: tl.constexpr,
 ):  # fmt: skip
     sizes = Sizes(
-        requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, pieces,
+        requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, balanced, pieces, run,
         first_request, sm_scale, soft_cap,
     )  # fmt: skip
     BODY(Call(tensors, Maps(latent_map, rope_map, scale_map), strides, sizes), SPEC)

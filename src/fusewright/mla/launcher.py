@@ -73,7 +73,9 @@ def _strides_and_sizes(inputs: Inputs, options: Options, chosen: config.Config) 
         causal=int(options.causal),
         with_lse=int(options.return_lse),
         least_span=chosen.least_span,
+        balanced=int(chosen.balanced),
         pieces=chosen.pieces,
+        run=chosen.run,
         first_request=0,
         sm_scale=float(options.sm_scale),
         soft_cap=float(options.soft_cap),
@@ -118,7 +120,7 @@ def _rounds(
     ).wrapped()
     entry, bodies = _kernels(tiling)
     workers = {0: chosen.workers}
-    if chosen.pieces:
+    if not chosen.balanced:
         step = chosen.workers // chosen.pieces
         workers = {first: min(step, sizes.requests - first) * chosen.pieces for first in range(0, sizes.requests, step)}
 
@@ -147,7 +149,7 @@ def make_launcher(
         out = torch.empty(out_shape, dtype=out_dtype, device=device)
         partials = torch.empty(workspace_floats, dtype=torch.float32, device=device)
         lse = torch.empty(lse_shape, dtype=torch.float32, device=device) if return_lse else partials  # never written
-        arguments = Tensors._make((*(prepare(Inputs(*tensors)) if prepare else tensors), out, lse, partials, config.DEBUG))
+        arguments = Tensors._make((*(prepare(Inputs(*tensors)) if prepare else tensors), out, lse, partials))
         maps = describe(arguments.data, arguments.rope) if describe else NO_MAPS
         for decode, *merges in rounds:
             decode(arguments, *maps)

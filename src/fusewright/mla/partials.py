@@ -7,13 +7,12 @@ that request's output, so each reads about as much as it wrote, however the leng
 import triton
 import triton.language as tl
 
-from fusewright.mla.lab import stamp
-from fusewright.mla import addressing, schedule
-from fusewright.mla.schedule import LN_2
+from fusewright.mla import addressing, schedule, softmax
+from fusewright.mla.schedule import ceiling, quotient
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 STRIP = tl.constexpr(64)  # neighbouring columns of one row
-BLOCK = tl.constexpr(128)  # the strips in flight, over all parts
+MOST_PARTS = tl.constexpr(128)  # that are read at a time
 
 
 @triton.jit
@@ -24,52 +23,45 @@ def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.const
     PARTS: tl.constexpr = part_axis.shape[1]
     ROW_STRIPS: tl.constexpr = (SPEC.latent + STRIP - 1) // STRIP
     strips = tl.minimum(addressing.row_count(call, segment), SPEC.rows) * ROW_STRIPS
-    for first_strip in range((share - shares * SPEC.x.dry) * STRIPS, strips, shares * STRIPS):
-        strip = tl.where(first_strip < 0, strips, first_strip) + strip_axis
-        if first_strip >= 0:
-            await_inputs(SPEC.overlap)
-            stamp(call, 12, SPEC)
+    for first_strip in range(share * STRIPS, strips, shares * STRIPS):
+        strip = first_strip + strip_axis
         row, first_column = strip // ROW_STRIPS, strip % ROW_STRIPS * STRIP
         columns = first_column[:, :, None] + column_axis
         inside = (strip < strips)[:, :, None] & (columns < SPEC.latent)
         row_sum, merged = (row * 0).to(tl.float32), (columns * 0).to(tl.float32)
-        row_max = row_sum - float("inf")
-        for first_part in range(0, parts if PARTS == BLOCK else 1, PARTS):
+        row_max = row_sum + softmax.LOWEST
+        for first_part in range(0, parts if PARTS == MOST_PARTS else 1, PARTS):
             part = first_part + part_axis
             slot = tl.where(part == 0, addressing.head_slot(call, head), head + part)
             outputs, lses = addressing.partial_rows(call, slot, SPEC)
             outputs = (outputs + row * SPEC.latent)[:, :, None] + columns
+            await_inputs(SPEC.overlap)  # as late as it can be
             values = tl.load(outputs, inside & (part < parts)[:, :, None], 0.0)
             lse = tl.load(lses + row, (strip < strips) & (part < parts), -float("inf"))
             new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
-            base = tl.where(new_max == -float("inf"), 0.0, new_max)
-            decay, weights = tl.exp2(row_max - base), tl.exp2(lse - base)
+            decay, weights = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
             row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
             merged = merged * decay[:, :, None] + tl.sum(values.to(tl.float32) * weights[:, :, None], 1, keep_dims=True)
             row_max = new_max
         out_row = addressing.first_output_row(call, segment) + row
-        merged *= (addressing.inverse_sum(row_sum) * addressing.value_scale(call, SPEC))[:, :, None]
+        merged *= (softmax.inverse(row_sum) * softmax.value_scale(call, SPEC))[:, :, None]
         tl.store(call.tensors.out + out_row[:, :, None] * SPEC.latent + columns, merged, inside)
-        tl.store(
-            call.tensors.lse + out_row, (row_max + tl.log2(row_sum)) * LN_2, (strip < strips * call.sizes.with_lse) & (first_column == 0)
-        )
+        wanted = (strip < strips * call.sizes.with_lse) & (first_column == 0)
+        tl.store(call.tensors.lse + out_row, (row_max + tl.log2(row_sum)) * softmax.LN_2, wanted)
 
 
 @triton.jit
 def merge_partials(call, lanes, AXES: tl.constexpr, SPEC: tl.constexpr):
-    """AXES gives the indices of a block [BLOCK // parts, parts, STRIP], in the layout of the calling kernel."""
+    """AXES gives the indices of a block [strips, parts, STRIP], in the layout of the calling kernel."""
     admit_next_kernel(SPEC.overlap)
-    stamp(call, 10, SPEC)
     # The decode kernel admits this one only once the lengths are final, so they can be read before the wait.
     cursor, span, _ = schedule.locate(call, lanes, SPEC)
     segment = schedule.advance(call, cursor, SPEC)[0]
-    before, after = tl.cdiv(segment.tile, span), tl.cdiv(segment.tiles - segment.tile, span) - 1
-    head, parts, share = tl.program_id(1) - before, before + 1 + after, segment.tile // span
-    stamp(call, 11, SPEC)
+    before, after = ceiling(segment.tile, span), ceiling(segment.tiles - segment.tile, span) - 1
+    head, parts, share = tl.program_id(1) - before, before + 1 + after, quotient(segment.tile, span)
 
     if schedule.has_work(cursor) & (parts > 1):
         for power in tl.static_range(1, 8):
-            if (parts > 2 ** (power - 1)) & ((parts <= 2**power) | (2**power == BLOCK)):
+            if (parts > 2 ** (power - 1)) & ((parts <= 2**power) | (2**power == MOST_PARTS)):
                 _merge_share(call, segment, head, parts, share, share + 1 + after, AXES(2**power, SPEC), SPEC)
     await_inputs(SPEC.overlap)  # even with nothing to merge, this kernel must not end before the decode does
-    stamp(call, 13, SPEC)

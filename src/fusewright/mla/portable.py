@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from fusewright.formats.device import decode_e2m1, decode_e4m3, decode_e8m0
-from fusewright.mla import addressing, schedule
+from fusewright.mla import addressing, schedule, softmax
 from fusewright.mla.entry import entry_point
-from fusewright.mla.partials import BLOCK, STRIP, merge_partials
+from fusewright.mla.partials import MOST_PARTS, STRIP, merge_partials
 from fusewright.mla.schedule import SCAN
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
@@ -95,8 +95,8 @@ def _attend(call, segment, SPEC: tl.constexpr):
     q_rows, real = addressing.query_rows(call, segment, rows), rows < addressing.row_count(call, segment)
     q_latent = _load_queries(q_rows, real, SPEC.latent, SPEC)
     q_rope = _load_queries(q_rows + SPEC.latent, real, SPEC.rope, SPEC)
-    limits, scale = addressing.key_limits(call, segment, rows), addressing.score_scale(call, SPEC)
-    row_max = tl.full([SPEC.rows], -float("inf"), tl.float32)
+    limits, scale = addressing.key_limits(call, segment, rows), softmax.score_scale(call, SPEC)
+    row_max = tl.full([SPEC.rows], softmax.LOWEST, tl.float32)
     row_sum = tl.zeros([SPEC.rows], tl.float32)
     out = ()
     for chunk in tl.static_range(_chunks(SPEC.latent)):
@@ -127,8 +127,8 @@ def _attend(call, segment, SPEC: tl.constexpr):
             keys = _load_keys(call, rope, rope_scales, live, strides.rope_column, chunk, SPEC.rope, ROPE_FORMAT, SPEC)
             scores += _scores(q_rope[chunk], keys)
 
-        scores = tl.where(tokens[None, :] < limits[:, None], addressing.capped(call, scores * scale, SPEC), -float("inf"))
-        row_max, decay, weights = addressing.softmax_step(scores, row_max)
+        scores = tl.where(tokens[None, :] < limits[:, None], softmax.capped(call, scores * scale, SPEC), -float("inf"))
+        row_max, decay, weights = softmax.step(scores, row_max)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         updated = ()
         for chunk in tl.static_range(_chunks(SPEC.latent)):
@@ -159,10 +159,10 @@ def mla_decode_portable(call, SPEC: tl.constexpr):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         out, row_max, row_sum = _attend(call, segment, SPEC)
         addressing.store_lse(call, segment, tl.arange(0, SPEC.rows), row_max + tl.log2(row_sum), SPEC)
-        factor, count = addressing.inverse_sum(row_sum), addressing.row_count(call, segment)
+        factor, count = softmax.inverse(row_sum), addressing.row_count(call, segment)
         if segment.steps == segment.tiles:
             outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
-            _store(outputs, out, factor * addressing.value_scale(call, SPEC), count, SPEC)
+            _store(outputs, out, factor * softmax.value_scale(call, SPEC), count, SPEC)
         else:
             _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
 
@@ -170,7 +170,7 @@ def mla_decode_portable(call, SPEC: tl.constexpr):
 @triton.jit
 def _merge_axes(PARTS: tl.constexpr, SPEC: tl.constexpr):
     return (
-        tl.arange(0, BLOCK // PARTS)[:, None],
+        tl.arange(0, MOST_PARTS // PARTS)[:, None],
         tl.arange(0, PARTS)[None, :],
         tl.arange(0, STRIP)[None, None, :],
     )

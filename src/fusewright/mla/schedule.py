@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 
 SCAN = tl.constexpr(128)  # requests measured at a time
-LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 
 
 class Cursor(NamedTuple):
@@ -45,6 +44,17 @@ def _clamped(values, most):
 
 
 @triton.jit
+def quotient(count, size):
+    """Of numbers that are not negative, which divide faster."""
+    return (count.to(tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def ceiling(count, size):
+    return quotient(count + (size - 1), size)
+
+
+@triton.jit
 def _extent(call, request, SPEC: tl.constexpr):
     """The keys and the queries of one request, or of a vector of them, clamped into their tensors."""
     tensors, sizes = call.tensors, call.sizes
@@ -57,7 +67,7 @@ def _extent(call, request, SPEC: tl.constexpr):
         first_query = end * 0
         queries = tl.where(real, sizes.queries, 0)
     else:
-        entries = sizes.capacity // SPEC.page_size
+        entries = quotient(sizes.capacity, SPEC.page_size)
         begin = _clamped(tl.load(tensors.lengths + request, real, 0), entries) * SPEC.page_size
         end = _clamped(tl.load(tensors.lengths + request + 1, real, 0), entries) * SPEC.page_size
         if tensors.last_page_lengths is not None:
@@ -73,12 +83,12 @@ def _extent(call, request, SPEC: tl.constexpr):
 @triton.jit
 def _tiles_and_laps(call, begin, end, queries, SPEC: tl.constexpr):
     """A request without keys takes one tile, wholly masked, which gives its output of zeros."""
-    tiles = tl.maximum(tl.cdiv(end - begin, SPEC.tokens), 1)
+    tiles = tl.maximum(ceiling(end - begin, SPEC.tokens), 1)
     laps = tl.minimum(queries, 1)
     if call.tensors.qo_indptr is not None:
         rows, lap_rows = queries * call.sizes.heads, tl.num_programs(0) * SPEC.rows
         if (tl.max(rows) if len(rows.shape) > 0 else rows) > lap_rows:  # rare, and a division is slow
-            laps = tl.cdiv(rows, lap_rows)
+            laps = ceiling(rows, lap_rows)
     return tiles, laps
 
 
@@ -110,14 +120,23 @@ def _on_the_line(call, lanes, costs, total, span, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _in_pieces(call, pieces, run, SPEC: tl.constexpr):
-    """Each request has `pieces` workers, or each worker a `run` of requests: one of the two is 1."""
-    request = call.sizes.first_request + tl.program_id(1) // pieces * run
-    cost = _costs(call, request, SPEC)
-    span = tl.maximum(tl.cdiv(cost, pieces), call.sizes.least_span)
-    offset = tl.program_id(1) % pieces * span
-    remaining = tl.where(pieces == 1, 2**31 - 1, tl.minimum(cost - offset, span))
-    return Cursor(request, tl.minimum(request + run, call.sizes.requests), offset, remaining), span
+def _in_pieces(call, lanes, costs, SPEC: tl.constexpr):
+    sizes, worker = call.sizes, tl.program_id(1)
+    place = quotient(worker, sizes.pieces)
+    request = sizes.first_request + place * sizes.run
+    cost = tl.sum(tl.where(lanes == request, costs, 0), 0)  # not read anew, or `still_holds` would not cover it
+    if request >= SCAN:
+        cost = _costs(call, request, SPEC)
+    span = tl.maximum(ceiling(cost, sizes.pieces), sizes.least_span)
+    offset = (worker - place * sizes.pieces) * span
+    remaining = tl.where(sizes.pieces == 1, 2**31 - 1, tl.minimum(cost - offset, span))
+    return Cursor(request, tl.minimum(request + sizes.run, sizes.requests), offset, remaining), span
+
+
+@triton.jit
+def _longest(call, requests, costs):
+    """Only the line has room for the request that holds the spare queries, so any cost of it counts as endless."""
+    return tl.max(tl.where((requests == call.sizes.requests) & (costs > 0), 2**31 - 1, costs), 0)
 
 
 @triton.jit
@@ -125,24 +144,18 @@ def locate(call, lanes, SPEC: tl.constexpr):
     """Where this worker starts, the length of a span, and the first costs. `lanes` is arange(SCAN)."""
     sizes, workers = call.sizes, tl.num_programs(1)
     costs = _costs(call, lanes, SPEC)
-    total, longest = tl.sum(costs, 0), tl.max(costs, 0)
-    pieces, run, span = sizes.pieces, 1, 0
-    if sizes.pieces == 0:
+    cursor, span = _in_pieces(call, lanes, costs, SPEC)
+    if sizes.balanced != 0:
+        total, longest = tl.sum(costs, 0), _longest(call, lanes, costs)
         for first in range(SCAN, _count(call), SCAN):
             more_costs = _costs(call, first + lanes, SPEC)
-            total, longest = total + tl.sum(more_costs, 0), tl.maximum(longest, tl.max(more_costs, 0))
-        span = tl.maximum(tl.cdiv(total, workers), sizes.least_span)
-        pieces, run = tl.maximum(workers // tl.maximum(sizes.requests, 1), 1), tl.cdiv(sizes.requests, workers)
+            total += tl.sum(more_costs, 0)
+            longest = tl.maximum(longest, _longest(call, first + lanes, more_costs))
         # Spans that straddle requests leave more partial results, so they must be shorter by what those cost.
-        if tl.cdiv(longest, pieces).to(tl.int64) * run > span + span // 64 + 2 * sizes.least_span:
-            pieces = 0
-        if call.tensors.qo_indptr is not None and _costs(call, sizes.requests, SPEC) > 0:
-            pieces = 0
-
-    if pieces > 0:
-        cursor, span = _in_pieces(call, pieces, run, SPEC)
-    else:
-        cursor = _on_the_line(call, lanes, costs, total, span, SPEC)
+        in_pieces = longest.to(tl.float32) * sizes.run * workers
+        if in_pieces > (total.to(tl.float32) * (65 / 64) + 2 * sizes.least_span * workers) * sizes.pieces:
+            span = tl.maximum(ceiling(total, workers), sizes.least_span)
+            cursor = _on_the_line(call, lanes, costs, total, span, SPEC)
     return cursor, span, costs
 
 
@@ -165,7 +178,7 @@ def advance(call, cursor, SPEC: tl.constexpr):
     tiles, laps = _tiles_and_laps(call, begin, end, queries, SPEC)
     lap = 0
     if call.tensors.qo_indptr is not None and laps > 1:
-        lap = cursor.offset // tiles
+        lap = quotient(cursor.offset, tiles)
     tile = cursor.offset - lap * tiles
     steps = tl.minimum(tl.minimum(tiles - tile, cursor.remaining), tiles * laps)
     first_row = (lap * tl.num_programs(0) + tl.program_id(0)) * SPEC.rows

@@ -51,17 +51,17 @@ def make_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr)
 
 
 @gluon.jit
-def _wait(barriers, turn, LAPS_AHEAD: gl.constexpr):
+def _wait(barriers, turn, LAPS_AHEAD: gl.constexpr, wanted):
     turn = gl.to_tensor(turn).to(gl.uint32)
     slot, lap = (turn % barriers.shape[0]).to(gl.int32), (turn // barriers.shape[0]).to(gl.int32)
-    mbarrier.wait(barriers.index(slot), (lap + LAPS_AHEAD) & 1)
+    mbarrier.wait(barriers.index(slot), (lap + LAPS_AHEAD) & 1, pred=wanted)
     return slot
 
 
 @gluon.jit
 def reserve(ring, turn):
     """Waits until the turn's slot may be written, and returns it."""
-    return _wait(ring.free, turn, 1)  # a fresh barrier passes a wait on phase 1, so the first lap finds all free
+    return _wait(ring.free, turn, 1, True)  # a fresh barrier passes a wait on phase 1, so the first lap finds all free
 
 
 @gluon.jit
@@ -77,9 +77,9 @@ def publish_copies(ring, slot):
 
 
 @gluon.jit
-def acquire(ring, turn):
+def acquire(ring, turn, wanted=True):
     """Waits until the turn's slot may be read, and returns it."""
-    return _wait(ring.full, turn, 0)
+    return _wait(ring.full, turn, 0, wanted)
 
 
 @gluon.jit
@@ -105,6 +105,24 @@ def prefetch(pointers, size, wanted):
 def product_layout(columns):
     """The accumulator of one warpgroup's matrix product."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def row_owner_layout(lanes, elements):
+    """[64, lanes × elements]: a thread has the rows that it has in a product, and `elements` neighbours of each.
+
+    With 4 lanes the threads that share a row divide it; with 1 each of them has it all.
+    """
+    registers = [[0, 1 << bit] for bit in range(elements.bit_length() - 1)] + [[8, 0]]
+    quad = [[0, elements], [0, 2 * elements]] if lanes == 4 else [[0, 0], [0, 0]]
+    threads = [*quad, [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, lanes * elements])
+
+
+@gluon.jit
+def opaque_zero(count):
+    """A zero that the compiler cannot see through. Indexing by it keeps addresses from being hoisted, and spilled."""
+    return count >> 31
 
 
 @gluon.constexpr_function

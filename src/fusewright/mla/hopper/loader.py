@@ -1,7 +1,8 @@
 """The warp role that streams cached rows into shared memory, as they are stored.
 
-It copies 16 bytes a thread instead of using the tile copy engine. So one path serves every page size, the host
-builds no descriptors, and rows past a request's end arrive as zeros whatever the cache holds there.
+A whole tile within one page comes by the tile copy engine (TMA). Any other comes by the threads' own asynchronous
+copies, which take any page size and put zeros past a request's end, whatever the cache holds there. Those are the
+slower way: each fence that the tensor cores need waits for all of them that are in flight.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
-from fusewright.mla.lab import stamp
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from fusewright.mla import addressing, schedule
 from fusewright.runtime.hopper import copy_async, copy_tile, prefetch, make_ring, plain_layout, publish, publish_copies, reserve, tile_layout
 from fusewright.mla.hopper.start import find_start
@@ -109,10 +109,14 @@ def _by_engine(call, segment, first_key, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def fence_copies(call, segment, step, SPEC: gl.constexpr):
-    """The tensor cores need a fence before they read a tile that threads have copied."""
-    if call.maps.latent is None or not _by_engine(call, segment, segment.begin + step * SPEC.tokens, SPEC):
-        fence_async_shared()
+def engine_steps(call, segment, SPEC: gl.constexpr):
+    """How many of the first tiles are sure to come by the engine. The tensor cores need a fence before any other."""
+    steps = gl.to_tensor(0)
+    if call.maps.latent is not None and (call.tensors.table is None or SPEC.page_size % SPEC.tokens == 0):
+        steps = schedule.quotient(segment.end - segment.begin, SPEC.tokens)
+        if call.tensors.table is not None:
+            steps = gl.where(segment.begin % SPEC.tokens == 0, steps, 0)
+    return steps
 
 
 @gluon.jit
@@ -147,17 +151,14 @@ def _prefetch_tiles(call, segment, first_step, COUNT: gl.constexpr, SPEC: gl.con
 def _prefetch_start(call, segment, SPEC: gl.constexpr):
     """Keeps the memory busy until the first real copies are under way."""
     _prefetch_queries(call, segment, SPEC)
-    if SPEC.x.pf > 0:
-        _prefetch_tiles(call, segment, 0, SPEC.x.pf, SPEC)
+    _prefetch_tiles(call, segment, 0, 1 if SPEC.stages == 2 and SPEC.format == "native" else 2, SPEC)
 
 
 @gluon.jit
 def load_role(call, start, keys, SPEC: gl.constexpr):
     LANES: gl.constexpr = 4 if SPEC.format == "mxfp4" else 8
     layout: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0]))
-    stamp(call, 0, SPEC)
     cursor, turn = find_start(call, start, _prefetch_start, SPEC), 0
-    stamp(call, 2, SPEC)
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         if turn > 0:
@@ -177,8 +178,6 @@ def load_role(call, start, keys, SPEC: gl.constexpr):
                 pages, places = addressing.key_places(call, segment, tokens, SPEC)
                 slot = reserve(keys.ring, turn)
                 _copy_by_threads(call, keys, slot, pages, places, live, SPEC)
-            if turn == 0:
-                stamp(call, 3, SPEC)
 
             if SPEC.format == "mxfp4":
                 for chunk in gl.static_range(len(exponents)):
@@ -186,6 +185,6 @@ def load_role(call, start, keys, SPEC: gl.constexpr):
                     bits = gl.maximum(exponents[chunk].to(gl.int32) << 7, 0x40)
                     keys.scales[chunk].index(slot).store(bits.to(gl.int16).to(gl.bfloat16, bitcast=True))
                 publish(keys.ring, slot)
-            if SPEC.x.b > 0 and turn < SPEC.stages:
-                _prefetch_tiles(call, segment, step + SPEC.x.b, 1, SPEC)
+            if SPEC.stages == 2 and SPEC.format == "native" and turn < 2:  # or memory idles until a slot is free
+                _prefetch_tiles(call, segment, step + 1, 1, SPEC)
             turn += 1

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from fusewright.mla.addressing import partial_dtype
 from fusewright.mla.hopper.start import scan_lanes
-from fusewright.mla.partials import BLOCK, STRIP, merge_partials
+from fusewright.mla.partials import STRIP, merge_partials
 
 
 @gluon.constexpr_function
@@ -20,9 +20,10 @@ def _layout(strips, element_bits, all_warps):
 
 @gluon.jit
 def _axes(PARTS: gl.constexpr, SPEC: gl.constexpr):
-    layout: gl.constexpr = _layout(BLOCK // PARTS, partial_dtype(SPEC.format).primitive_bitwidth, gl.num_warps())
+    STRIPS: gl.constexpr = 8 * SPEC.rows // PARTS  # a block holds a worker's whole share, so one round trip will do
+    layout: gl.constexpr = _layout(STRIPS, partial_dtype(SPEC.format).primitive_bitwidth, gl.num_warps())
     return (
-        gl.arange(0, BLOCK // PARTS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None],
+        gl.arange(0, STRIPS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None],
         gl.arange(0, PARTS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :],
         gl.arange(0, STRIP, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :],
     )

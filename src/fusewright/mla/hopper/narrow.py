@@ -11,8 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from fusewright.mla.lab import stamp
-from fusewright.mla import addressing, schedule
+from fusewright.mla import addressing, schedule, softmax
 from fusewright.mla.hopper import unpack
 from fusewright.mla.hopper.loader import allocate_keys, load_role
 from fusewright.mla.hopper.scorer import CHUNK, ROW_LAYOUT, score_role
@@ -84,7 +83,7 @@ def softmax_role(call, start, handoff, SPEC: gl.constexpr):
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         limits = addressing.key_limits(call, segment, rows) - segment.begin
-        row_max = gl.full([SPEC.rows], -float("inf"), gl.float32, BY_ROW)
+        row_max = gl.full([SPEC.rows], softmax.LOWEST, gl.float32, BY_ROW)
         row_sum = gl.zeros([SPEC.rows], gl.float32, BY_ROW)
 
         for step in range(segment.steps):
@@ -92,11 +91,11 @@ def softmax_role(call, start, handoff, SPEC: gl.constexpr):
             scores = handoff.scores[0].index(slot).load(ROW_LAYOUT)
             if len(handoff.scores) > 1:
                 scores += handoff.scores[1].index(slot).load(ROW_LAYOUT)
-            scores = addressing.capped(call, scores, SPEC)
+            scores = softmax.capped(call, scores, SPEC)
             if SPEC.format == "fp8_block":
                 scores += handoff.factors[CHUNKS].index(slot).load(BY_TOKEN)[None, :]
             seen = gl.arange(0, SPEC.tokens, BY_TOKEN)[None, :] < (limits - step * SPEC.tokens)[:, None]
-            row_max, decay, weights = addressing.softmax_step(gl.where(seen, scores, -float("inf")), row_max)
+            row_max, decay, weights = softmax.step(gl.where(seen, scores, -float("inf")), row_max)
 
             terms, scaled = weights, (weights,)
             if SPEC.format == "fp8_block":
@@ -108,7 +107,7 @@ def softmax_role(call, start, handoff, SPEC: gl.constexpr):
             handoff.decays.index(slot).store(decay)
             row_sum = row_sum * decay + gl.sum(terms, 1)
             if step == segment.steps - 1:
-                handoff.inverse_sums.index(slot).store(addressing.inverse_sum(row_sum))
+                handoff.inverse_sums.index(slot).store(softmax.inverse(row_sum))
             fence_async_shared()  # the tensor cores read what ordinary stores have written, here and in the scorers
             publish(handoff.weighed, slot)
             turn += 1
@@ -162,7 +161,7 @@ def _store(outputs, out, factor, count, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = outputs.dtype.element_ty
     for chunk in gl.static_range(len(out)):
         tile = unpack.true_order((out[chunk] * factor[None, :]).to(DTYPE).permute((1, 0)), SPEC.format)
-        if DTYPE.primitive_bitwidth == 16 and SPEC.x.staged:  # fp32 fills whole sectors as it lies
+        if DTYPE.primitive_bitwidth == 16:  # fp32 fills whole sectors as it lies
             tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
         rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
         columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]
@@ -173,7 +172,7 @@ def _store(outputs, out, factor, count, SPEC: gl.constexpr):
 def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(SPEC.rows)
     cursor, turn = await_start(start, SPEC), 0
-    value_scale = addressing.value_scale(call, SPEC)
+    value_scale = softmax.value_scale(call, SPEC)
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         out = ()
@@ -193,7 +192,6 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
                 release(handoff.weighed, turn % SLOTS)
             turn += 1
 
-        stamp(call, 8, SPEC)
         if segment.steps > 0:
             factor = handoff.inverse_sums.index((turn - 1) % SLOTS).load(gl.SliceLayout(0, PRODUCT))
             release(handoff.weighed, (turn - 1) % SLOTS)
@@ -203,7 +201,6 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
                 _store(call.tensors.out + first * SPEC.latent, out, factor * value_scale, count, SPEC)
             else:
                 _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
-        stamp(call, 9, SPEC)
 
 
 @gluon.jit

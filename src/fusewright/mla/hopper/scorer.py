@@ -4,12 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from fusewright.mla.lab import stamp
-from fusewright.mla import addressing, schedule
+from fusewright.mla import addressing, schedule, softmax
 from fusewright.mla.hopper import unpack
-from fusewright.mla.hopper.loader import fence_copies
+from fusewright.mla.hopper.loader import engine_steps
 from fusewright.mla.hopper.start import await_start
-from fusewright.runtime.hopper import acquire, barrier, product_layout, publish, release, reserve, tile_layout
+from fusewright.runtime.hopper import acquire, barrier, opaque_zero, row_owner_layout, product_layout, publish, release, reserve, tile_layout
 
 CHUNK = gl.constexpr(128)
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a row lies within one warp
@@ -53,15 +52,20 @@ def _powers_above(peaks, LEAST: gl.constexpr):
 
 
 @gluon.jit
-def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
-    """Puts the group's queries into shared memory. Returns what each row's products are to be multiplied by."""
+def _load_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
     rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, ROW_LAYOUT))
     source, real = addressing.query_rows(call, segment, rows), rows < addressing.row_count(call, segment)
     chunks = ()
     for chunk in gl.static_range(len(tiles)):
         columns = (FIRST + chunk) * CHUNK + gl.arange(0, tiles[chunk][0].shape[1], gl.SliceLayout(0, ROW_LAYOUT))
         chunks += (gl.load(source[:, None] + columns[None, :], real[:, None], 0.0),)
+    return chunks
 
+
+@gluon.jit
+def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
+    """Puts the group's queries into shared memory. Returns what each row's products are to be multiplied by."""
+    chunks = _load_queries(call, segment, tiles, FIRST, SPEC)
     scale = gl.full([SPEC.rows], 1.0, gl.float32, gl.SliceLayout(0, product_layout(SPEC.rows)))
     NORMALISED: gl.constexpr = chunks[0].dtype.is_bf16() and tiles[0][0].dtype.is_fp16()
     if NORMALISED:  # bf16 outranges fp16, so each row is brought to just under 2^15
@@ -71,6 +75,9 @@ def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr
         _, inverse = _powers_above(peaks, -100)
         inverse *= 32768.0
         scale = gl.convert_layout(1.0 / inverse, scale.type.layout)
+        if SPEC.rows > 16:  # too many to keep in registers, so they are read again
+            barrier()
+            chunks = _load_queries(call, segment, tiles, FIRST, SPEC)
     for chunk in gl.static_range(len(tiles)):
         q = chunks[chunk]
         if NORMALISED:
@@ -84,7 +91,7 @@ def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr
             tiles[chunk][1].store((q - q.to(gl.bfloat16).to(gl.float32)).to(gl.bfloat16))
     fence_async_shared()  # the tensor cores read what ordinary stores just wrote
     barrier()
-    return scale * addressing.score_scale(call, SPEC)
+    return scale * softmax.score_scale(call, SPEC)
 
 
 @gluon.jit
@@ -133,17 +140,9 @@ def _packed_scores(buffers, scales, slot, queries, unused, expanded_tiles):
     return warpgroup_mma_wait(0, deps=[pending, operand])[0]
 
 
-@gluon.constexpr_function
-def _token_layout(chunks):
-    """[token, chunk]: a thread has the tokens it has in a product, and all their scales."""
-    registers = [[0, 1 << bit] for bit in range(chunks.bit_length() - 1)] + [[8, 0]]
-    lanes = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, chunks])
-
-
 @gluon.jit
 def _block_scales(buffer, LAYOUT: gl.constexpr):
-    scales = buffer.load(_token_layout(buffer.shape[1]))
+    scales = buffer.load(row_owner_layout(1, buffer.shape[1]))
     if buffer.shape[1] == 2:
         parts = gl.split(scales)
     else:
@@ -200,23 +199,17 @@ def score_role(call, start, keys, handoff, INDEX: gl.constexpr, SPEC: gl.constex
     cursor, turn = await_start(start, SPEC), 0
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
-        scale = _stage_queries(call, segment, _indexed(query_tiles, turn >> 31), FIRST, SPEC)[None, :]
-        if turn == 0:
-            stamp(call, 4, SPEC)
+        scale = _stage_queries(call, segment, _indexed(query_tiles, opaque_zero(turn)), FIRST, SPEC)[None, :]
         for step in range(segment.steps):
-            # A zero that the compiler cannot see through. Otherwise it hoists every operand's address, and spills.
-            queries = _indexed(query_tiles, turn >> 31)
+            queries = _indexed(query_tiles, opaque_zero(turn))
             slot = acquire(keys.ring, turn)
-            if turn == 0:
-                stamp(call, 5, SPEC)
-            stamp(call, 6, SPEC)
+            if (SPEC.format == "native" or SPEC.format == "fp8_block") and step >= engine_steps(call, segment, SPEC):
+                fence_async_shared()
             if SPEC.format == "native":
-                fence_copies(call, segment, step, SPEC)
                 scores = _native_scores(buffers, slot, queries, unused)
             elif SPEC.format == "fp8":
                 scores = _packed_scores(buffers, (), slot, queries, unused, ())
             elif SPEC.format == "fp8_block":
-                fence_copies(call, segment, step, SPEC)
                 scales = _block_scales(keys.scales[0].index(slot), gl.SliceLayout(1, PRODUCT))
                 scores = _block_scores(keys, slot, queries, unused, scales)
 
@@ -232,5 +225,4 @@ def score_role(call, start, keys, handoff, INDEX: gl.constexpr, SPEC: gl.constex
             publish(handoff.scored, handoff_slot)
             if SPEC.format == "mxfp4":
                 release(keys.ring, slot)
-            stamp(call, 7, SPEC)
             turn += 1

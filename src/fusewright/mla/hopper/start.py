@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusewright.mla import addressing, schedule
-from fusewright.mla.lab import stamp
 from fusewright.runtime.hopper import acquire, make_ring, plain_layout, publish
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
@@ -47,9 +46,7 @@ def find_start(call, start, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
             page = addressing.key_places(call, segment, segment.begin, SPEC)[0]
             if schedule.has_work(cursor):
                 PREFETCH(call, segment, SPEC)
-            stamp(call, 14, SPEC)
             await_inputs(SPEC.overlap)
-            stamp(call, 1, SPEC)
             admit_next_kernel(SPEC.overlap)
             # The page is read again only to have it on its way into L1 together with the lengths.
             same_page = addressing.key_places(call, segment, segment.begin, SPEC)[0] == page

@@ -15,8 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusewright.mla import addressing, schedule
-from fusewright.mla.hopper.loader import allocate_keys, fence_copies, load_role
+from fusewright.mla import addressing, schedule, softmax
+from fusewright.mla.hopper.loader import allocate_keys, engine_steps, load_role
 from fusewright.mla.hopper.start import allocate_start, await_start
 from fusewright.runtime.hopper import (
     Ring,
@@ -24,20 +24,22 @@ from fusewright.runtime.hopper import (
     barrier,
     copy_async,
     make_barriers,
+    opaque_zero,
     plain_layout,
     product_layout,
     publish,
     release,
     rescale_rows,
-    reserve,
+    row_owner_layout,
     tile_layout,
 )
 
-CHUNK = gl.constexpr(64)
+CHUNK = gl.constexpr(128)
+BY_LANE = gl.constexpr(row_owner_layout(4, 1))  # one number for each of the four threads that share a row
 
 
 class Handoff(NamedTuple):
-    """What the scorer leaves for the accumulators, in two slots that alternate. Its ring follows the keys' slots."""
+    """What the scorer leaves for the accumulators, in the slot that the tile's keys have."""
 
     weights: Any
     decays: Any
@@ -45,41 +47,33 @@ class Handoff(NamedTuple):
     ring: Any
 
 
-@gluon.constexpr_function
-def _lane_layout():
-    """[row, lane]: one number for each of the four threads that share a row of a product."""
-    return gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
-
-
 @gluon.jit
-def _stage_queries(call, segment, tiles, HELD: gl.constexpr, PRODUCT: gl.constexpr):
-    """An operand for each chunk: the first HELD in registers, the others in `tiles`. All are asked for at once."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+def _stage_queries(call, segment, tiles, PRODUCT: gl.constexpr, SPEC: gl.constexpr):
+    """An operand for each chunk of columns: in registers, but for the last chunk and the RoPE columns."""
+    HELD: gl.constexpr = SPEC.latent // CHUNK - 1
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])  # one row, so one address, a thread
     rows, columns = gl.arange(0, 64, gl.SliceLayout(1, layout)), gl.arange(0, CHUNK, gl.SliceLayout(0, layout))
     source = addressing.query_rows(call, segment, rows)[:, None]
     real = (rows < addressing.row_count(call, segment))[:, None]
-    for index in gl.static_range(1, len(tiles)):
-        tile_columns = (HELD + index) * CHUNK + gl.arange(0, tiles[index].shape[1], gl.SliceLayout(0, layout))
-        copy_async(tiles[index], source + tile_columns[None, :], real)
-    async_copy.commit_group()
     loaded, held = (), ()
-    for chunk in gl.static_range(HELD + 1):
+    for chunk in gl.static_range(HELD):
         loaded += (gl.load(source + chunk * CHUNK + columns[None, :], real, 0.0),)
-    for chunk in gl.static_range(HELD):  # through the first tile, since an operand's own layout loads 4 bytes at a time
+    for chunk in gl.static_range(HELD):  # through a tile, since an operand's own layout loads 4 bytes at a time
         tiles[0].store(loaded[chunk])
         held += (tiles[0].load(gl.DotOperandLayout(0, PRODUCT, 2)),)
-    tiles[0].store(loaded[HELD])
+    for index in gl.static_range(len(tiles)):
+        columns = (HELD + index) * CHUNK + gl.arange(0, tiles[index].shape[1], gl.SliceLayout(0, layout))
+        copy_async(tiles[index], source + columns[None, :], real)
+    async_copy.commit_group()
     async_copy.wait_group(0)
-    fence_async_shared()  # the tensor cores read what ordinary stores just wrote
-    barrier()
-    return held
+    return held + tiles
 
 
 @gluon.jit
 def _multiply(queries, keys, slot, pending, FIRST: gl.constexpr, END: gl.constexpr):
     """Starts the products of the chunks from FIRST to END."""
     HALF: gl.constexpr = keys.latent[0].shape[2]
-    for chunk in gl.static_range(FIRST, END):
+    for chunk in gl.static_range(FIRST, min(END, len(queries))):
         if chunk * CHUNK < 2 * HALF:
             operand = keys.latent[chunk * CHUNK // HALF].index(slot).slice(chunk * CHUNK % HALF, CHUNK, dim=1)
         else:
@@ -89,77 +83,69 @@ def _multiply(queries, keys, slot, pending, FIRST: gl.constexpr, END: gl.constex
 
 
 @gluon.jit
-def _acquire_keys(call, segment, keys, step, turn, SPEC: gl.constexpr):
-    slot = acquire(keys.ring, turn)
-    fence_copies(call, segment, step, SPEC)
-    return slot
+def _masked(call, segment, step, scores, SPEC: gl.constexpr):
+    tokens = segment.begin + step * SPEC.tokens + gl.arange(0, SPEC.tokens, gl.SliceLayout(0, scores.type.layout))
+    limits = addressing.key_limits(call, segment, gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout)))
+    return gl.where(tokens[None, :] < limits[:, None], scores, -float("inf"))
 
 
 @gluon.jit
-def _finish_scores(call, segment, step, pending, scale, SPEC: gl.constexpr):
-    scores = addressing.capped(call, warpgroup_mma_wait(0, deps=[pending]) * scale, SPEC)
-    first_key = segment.begin + step * SPEC.tokens
-    if first_key + SPEC.tokens + segment.queries - 1 > segment.end:
-        tokens = first_key + gl.arange(0, SPEC.tokens, gl.SliceLayout(0, scores.type.layout))
-        limits = addressing.key_limits(call, segment, gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout)))
-        scores = gl.where(tokens[None, :] < limits[:, None], scores, -float("inf"))
-    return scores
-
-
-@gluon.jit
-def _store_weights(handoff, turn, decay, weights, sums):
-    """Returns the new sums of weights. Each thread keeps its own, and they meet only at the end."""
-    handoff.weights.index(turn % 2).store(weights.to(handoff.weights.dtype))
-    handoff.decays.index(turn % 2).store(decay)
+def _weigh(handoff, slot, scores, row_max, sums):
+    """One step of the softmax. Each thread keeps its own sums of weights, and they meet only at the end."""
+    row_max, decay, weights = softmax.step(scores, row_max)
+    handoff.weights.index(slot).store(weights.to(handoff.weights.dtype))
+    handoff.decays.index(slot).store(decay)
     own = gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), 3), 1)
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
-    return sums * decay[:, None] + gl.convert_layout(own, sums.type.layout, assert_trivial=True)
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, BY_LANE), assert_trivial=True)
+    return row_max, sums * decay[:, None] + gl.convert_layout(own, BY_LANE, assert_trivial=True)
 
 
 @gluon.jit
 def _score_segment(call, segment, keys, handoff, tiles, turn, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(SPEC.tokens)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, PRODUCT)
-    CHUNKS: gl.constexpr = SPEC.latent // CHUNK + len(keys.rope)
-    FIRST_PAUSE: gl.constexpr = SPEC.x.a * SPEC.latent // 512
-    SECOND_PAUSE: gl.constexpr = SPEC.x.c * SPEC.latent // 512
-    THIRD_PAUSE: gl.constexpr = SPEC.x.hand * SPEC.latent // 512
-    queries = _stage_queries(call, segment, tiles, CHUNKS - len(tiles), PRODUCT) + tiles
-    unused, scale = gl.zeros([64, SPEC.tokens], gl.float32, PRODUCT), addressing.score_scale(call, SPEC)
-    row_max, sums = gl.full([64], -float("inf"), gl.float32, BY_ROW), gl.zeros([64, 4], gl.float32, _lane_layout())
+    HANDOVER: gl.constexpr = SPEC.latent // CHUNK + SPEC.x.hand - 4
+    queries = _stage_queries(call, segment, tiles, PRODUCT, SPEC)
+    unused, scale = gl.zeros([64, SPEC.tokens], gl.float32, PRODUCT), softmax.score_scale(call, SPEC)
+    row_max, sums = gl.full([64], softmax.LOWEST, gl.float32, BY_ROW), gl.zeros([64, 4], gl.float32, BY_LANE)
+    # The first tiles need no mask and, if they come by the engine, no fence. They have a loop of their own.
+    plain_steps = gl.minimum((segment.end - segment.begin - segment.queries + 1) // SPEC.tokens, segment.steps)
+    if call.maps.latent is not None:
+        plain_steps = gl.minimum(plain_steps, engine_steps(call, segment, SPEC))
 
-    pending = _multiply(queries, keys, _acquire_keys(call, segment, keys, 0, turn, SPEC), unused, 0, CHUNKS)
-    scores = _finish_scores(call, segment, 0, pending, scale, SPEC)
-    for step in range(1, segment.steps):
-        # A warp can run only a few products ahead of the tensor cores. So one tile's softmax is done in the
-        # pauses between the next tile's products.
-        slot = _acquire_keys(call, segment, keys, step, turn + 1, SPEC)
-        reserve(keys.ring, turn + SPEC.stages - 2)  # the tile that last used this handoff slot is done with
-        pending = _multiply(queries, keys, slot, unused, 0, FIRST_PAUSE)
-        row_max, decay, weights = addressing.softmax_step(scores, row_max)
-        pending = _multiply(queries, keys, slot, pending, FIRST_PAUSE, SECOND_PAUSE)
-        sums = _store_weights(handoff, turn, decay, weights, sums)
-        pending = _multiply(queries, keys, slot, pending, SECOND_PAUSE, THIRD_PAUSE)
-        publish(handoff.ring, turn % SPEC.stages)
-        pending = _multiply(queries, keys, slot, pending, THIRD_PAUSE, CHUNKS)
-        scores = _finish_scores(call, segment, step, pending, scale, SPEC)
-        turn += 1
+    step, slot = 0, acquire(keys.ring, turn)
+    fence_async_shared()  # the tensor cores read what threads have stored: the queries, and perhaps the keys
+    barrier()
+    pending = _multiply(queries, keys, slot, unused, 0, len(queries))
+    next_slot = acquire(keys.ring, turn + 1, segment.steps > 1)
+    products = warpgroup_mma_wait(0, deps=[pending])
+    for careful in gl.static_range(2):
+        while step + 1 < (segment.steps if careful else plain_steps):
+            scores = softmax.capped(call, products * scale, SPEC)
+            if careful:
+                scores = _masked(call, segment, step, scores, SPEC)
+            row_max, sums = _weigh(handoff, slot, scores, row_max, sums)
+            if careful or call.maps.latent is None:
+                fence_async_shared()
+            pending = _multiply(queries, keys, next_slot, unused, 0, HANDOVER)
+            publish(handoff.ring, slot)  # only now, so that the accumulators' products run under the next softmax
+            pending = _multiply(queries, keys, next_slot, pending, HANDOVER, len(queries))
+            step, slot = step + 1, next_slot
+            next_slot = acquire(keys.ring, turn + step + 1, step + 1 < segment.steps)
+            products = warpgroup_mma_wait(0, deps=[pending])
 
-    reserve(keys.ring, turn + SPEC.stages - 2)
-    row_max, decay, weights = addressing.softmax_step(scores, row_max)
-    row_sum = gl.sum(_store_weights(handoff, turn, decay, weights, sums), 1)
-    row_sum = gl.convert_layout(row_sum, BY_ROW, assert_trivial=True)
-    handoff.inverse_sums.index(turn % 2).store(addressing.inverse_sum(row_sum))
-    publish(handoff.ring, turn % SPEC.stages)
+    scores = _masked(call, segment, step, softmax.capped(call, products * scale, SPEC), SPEC)
+    row_max, sums = _weigh(handoff, slot, scores, row_max, sums)
+    row_sum = gl.convert_layout(gl.sum(sums, 1), BY_ROW, assert_trivial=True)
+    handoff.inverse_sums.index(slot).store(softmax.inverse(row_sum))
+    publish(handoff.ring, slot)
     addressing.store_lse(call, segment, gl.arange(0, 64, BY_ROW), row_max + gl.log2(row_sum), SPEC)
 
 
 @gluon.jit
 def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = keys.latent[0].dtype
-    buffers = ()
-    for _chunk in gl.static_range(min(SPEC.x.held, SPEC.latent // CHUNK - 1), SPEC.latent // CHUNK):
-        buffers += (gl.allocate_shared_memory(DTYPE, [1, 64, CHUNK], tile_layout(CHUNK)),)
+    buffers = (gl.allocate_shared_memory(DTYPE, [1, 64, CHUNK], tile_layout(CHUNK)),)
     if SPEC.rope > 0:
         buffers += (gl.allocate_shared_memory(DTYPE, [1, 64, SPEC.rope], tile_layout(SPEC.rope)),)
 
@@ -168,7 +154,7 @@ def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
         segment, cursor = schedule.advance(call, cursor, SPEC)
         tiles = ()
         for index in gl.static_range(len(buffers)):
-            tiles += (buffers[index].index(turn >> 31),)
+            tiles += (buffers[index].index(opaque_zero(turn)),)
         if segment.steps > 0:
             _score_segment(call, segment, keys, handoff, tiles, turn, SPEC)
         turn += segment.steps
@@ -208,16 +194,16 @@ def accumulate_role(call, start, values, handoff, FIRST_COLUMN: gl.constexpr, SP
         out = gl.zeros([64, SPEC.latent // 2], gl.float32, PRODUCT)
         for step in range(segment.steps):
             slot = acquire(handoff.ring, turn)
-            decay = handoff.decays.index(turn % 2).load(BY_ROW)
+            decay = handoff.decays.index(slot).load(BY_ROW)
             fence_async_shared()  # the tensor cores read what the scorer's ordinary stores wrote
-            out = warpgroup_mma(handoff.weights.index(turn % 2), values.index(slot), rescale_rows(out, decay))
+            out = warpgroup_mma(handoff.weights.index(slot), values.index(slot), rescale_rows(out, decay))
             if step < segment.steps - 1:
                 release(handoff.ring, slot)
             turn += 1
 
         if segment.steps > 0:
             last_slot, count = (turn - 1) % SPEC.stages, addressing.row_count(call, segment)
-            out *= handoff.inverse_sums.index((turn - 1) % 2).load(BY_ROW)[:, None]
+            out *= handoff.inverse_sums.index(last_slot).load(BY_ROW)[:, None]
             if segment.steps == segment.tiles:
                 outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
                 _store_through(outputs + FIRST_COLUMN, out, values.index(last_slot), count, SPEC)
@@ -230,9 +216,9 @@ def accumulate_role(call, start, values, handoff, FIRST_COLUMN: gl.constexpr, SP
 def mla_decode_wide(call, SPEC: gl.constexpr):
     start, keys = allocate_start(), allocate_keys(call, SPEC.latent // 2, 2, SPEC)
     handoff = Handoff(
-        gl.allocate_shared_memory(keys.latent[0].dtype, [2, 64, SPEC.tokens], tile_layout(SPEC.tokens)),
-        gl.allocate_shared_memory(gl.float32, [2, 64], plain_layout(1)),
-        gl.allocate_shared_memory(gl.float32, [2, 64], plain_layout(1)),
+        gl.allocate_shared_memory(keys.latent[0].dtype, [SPEC.stages, 64, SPEC.tokens], tile_layout(SPEC.tokens)),
+        gl.allocate_shared_memory(gl.float32, [SPEC.stages, 64], plain_layout(1)),
+        gl.allocate_shared_memory(gl.float32, [SPEC.stages, 64], plain_layout(1)),
         Ring(make_barriers(SPEC.stages, 1), keys.ring.free),
     )
     gl.warp_specialize(
