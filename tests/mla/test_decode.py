@@ -150,9 +150,9 @@ def test_extreme_scales(backend, batch, format, exponent):
     requests = batch([70], format)
     kv = torch.randn(70, 576, device=requests.device)
     kv[:, 128:256] *= 2.0**exponent
-    requests.q[..., 128:256] *= 2.0 ** -abs(exponent) if abs(exponent) < 100 else 0
+    # FP8 products keep 39 binades of a query row, so only MXFP4 can meet a huge key with a tiny query.
+    requests.q[..., 128:256] *= 1 if exponent < 0 else 2.0**-exponent if format == "mxfp4" else 0
     requests.store(mla.LatentCache.quantize(kv.bfloat16(), format))
-    requests.q[..., 128:256] *= format == "mxfp4" or exponent < 0  # FP8 products keep 39 binades of a query
     requests.check(requests.decode(*requests.paged(64)))
 
 

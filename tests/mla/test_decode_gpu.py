@@ -222,9 +222,7 @@ def test_batch_sizes_and_lengths_share_their_kernels(batch, monkeypatch):
         requests.check(requests.decode(*requests.paged(64)))
         requests.check(requests.decode_ragged())
 
-    run([700, 300, 5])
-    compiles = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **launch: compiles.append(launch["repr"]))
-    for lengths in [1024], [64] * 16, [1000] * 17, [4096, 1], [130] * 256, [1]:
+    run([700, 300, 5])  # a cache of less than one tile is a kernel of its own
+    monkeypatch.setattr(triton.runtime.JITFunction, "_do_compile", lambda *_: pytest.fail("a kernel was compiled"))
+    for lengths in [1024], [64] * 16, [1000] * 17, [4096, 1], [130] * 256, [64]:
         run(lengths)
-    assert compiles == []

@@ -1,13 +1,9 @@
 """Chooses a decode kernel, its tiles, and how many workers share the batch."""
 
-from collections import namedtuple
 from dataclasses import dataclass
 
 from fusewright.runtime.target import Target
 
-_X = dict(hand=4)
-XT = namedtuple("XT", _X, defaults=_X.values())
-X = XT()
 HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 WORKSPACE_BYTES = 64 * 2**20
 MOST_WORKERS = 65_535  # a grid's second dimension

@@ -18,14 +18,13 @@ class Spec(NamedTuple):
     rows: int
     tokens: int
     stages: int
-    registers: tuple[int, ...]
+    registers: tuple[int, ...]  # of each warp role but the first
     overlap: bool
     has_fp8: bool
-    x: Any
 
     def wrapped(self) -> "Spec":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Spec(*map(tl.constexpr, self[:-1]), type(self.x)(*map(tl.constexpr, self.x)))
+        return Spec._make(map(tl.constexpr, self))
 
 
 class Tensors(NamedTuple):
@@ -69,12 +68,12 @@ class Sizes(NamedTuple):
     pages: int
     queries: int  # the tokens of one request, or of a whole ragged batch
     heads: int
-    table_row: int
-    page_rows: int
+    table_row: int  # a stride, like the next two
+    page_rows: int  # of the maps, between pages
     scale_page: int
     causal: int
     with_lse: int
-    least_span: int
+    least_span: int  # this and the next three are as in `config.Config`
     balanced: int
     pieces: int
     run: int
@@ -99,12 +98,14 @@ class Call(NamedTuple):
 
 
 def _enter(
-    tensors, latent_map, rope_map, scale_map, strides, requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, balanced, pieces, run,
-    first_request, sm_scale, soft_cap, SPEC: tl.constexpr, BODY: tl.constexpr,
+    tensors, latent_map, rope_map, scale_map, strides,
+    requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse,
+    least_span, balanced, pieces, run, first_request, sm_scale, soft_cap,
+    SPEC: tl.constexpr, BODY: tl.constexpr,
 ):  # fmt: skip
     sizes = Sizes(
-        requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse, least_span, balanced, pieces, run,
-        first_request, sm_scale, soft_cap,
+        requests, capacity, pages, queries, heads, table_row, page_rows, scale_page, causal, with_lse,
+        least_span, balanced, pieces, run, first_request, sm_scale, soft_cap,
     )  # fmt: skip
     BODY(Call(tensors, Maps(latent_map, rope_map, scale_map), strides, sizes), SPEC)
 

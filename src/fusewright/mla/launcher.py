@@ -116,7 +116,6 @@ def _rounds(
         registers=tiling.registers[1:],
         overlap=overlap,
         has_fp8=target.has_fp8,
-        x=config.X,
     ).wrapped()
     entry, bodies = _kernels(tiling)
     workers = {0: chosen.workers}
@@ -137,9 +136,15 @@ def make_launcher(
 ) -> Callable[..., list[torch.Tensor]]:
     """A function that runs the kernels on any inputs with the shapes, strides and alignments of these."""
     device, out_dtype, lse_shape = inputs.q.device, inputs.out_dtype, tuple(inputs.q.shape[:-1])
-    out_shape, workspace_floats, return_lse = (*lse_shape, cache.latent_dim), chosen.workspace_bytes // 4, options.return_lse
+    out_shape, workspace_floats, return_lse = (
+        (*lse_shape, cache.latent_dim),
+        chosen.workspace_bytes // 4,
+        options.return_lse,
+    )
     prepare, describe = _preparation(inputs, chosen.tiling.kernel), None
-    rounds = _rounds(prepare(inputs) if prepare else inputs, options, cache, chosen, target) if math.prod(lse_shape) else []
+    rounds = (
+        _rounds(prepare(inputs) if prepare else inputs, options, cache, chosen, target) if math.prod(lse_shape) else []
+    )
     if chosen.tiling.kernel != "portable":
         from fusewright.mla.hopper.maps import describer
 

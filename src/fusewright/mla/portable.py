@@ -80,10 +80,22 @@ def _block_scales(rows, live, stride, FIRST: tl.constexpr):
 
 
 @triton.jit
+def _two_terms(values):
+    high = values.to(tl.float32).to(tl.bfloat16)
+    return high, (values.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
 def _scores(q, keys):
-    if q.dtype != keys.dtype:  # tf32 holds both bf16 and fp16 exactly
-        q, keys = q.to(tl.float32), keys.to(tl.float32)
-    return tl.dot(q, tl.trans(keys))
+    if q.dtype == keys.dtype:
+        scores = tl.dot(q, tl.trans(keys))
+    elif q.dtype == tl.float16:  # two bf16 terms hold an fp16 exactly
+        high, low = _two_terms(q)
+        scores = tl.dot(high, tl.trans(keys), tl.dot(low, tl.trans(keys)))
+    else:
+        high, low = _two_terms(keys)
+        scores = tl.dot(q, tl.trans(high), tl.dot(q, tl.trans(low)))
+    return scores
 
 
 @triton.jit
@@ -132,10 +144,12 @@ def _attend(call, segment, SPEC: tl.constexpr):
         row_sum = row_sum * decay + tl.sum(weights, 1)
         updated = ()
         for chunk in tl.static_range(_chunks(SPEC.latent)):
-            exact, total = weights * factors[chunk], out[chunk] * decay[:, None]
-            rounded = exact.to(values[chunk].dtype)
+            total = out[chunk] * decay[:, None]
             if SPEC.format == "fp8_block":  # with a scale in it, even the largest weight would be rounded
-                total = tl.dot((exact - rounded.to(tl.float32)).to(tl.bfloat16), values[chunk], total)
+                rounded, rest = _two_terms(weights * factors[chunk])
+                total = tl.dot(rest, values[chunk], total)
+            else:
+                rounded = weights.to(values[chunk].dtype)
             updated += (tl.dot(rounded, values[chunk], total),)
         out = updated
     return out, row_max, row_sum

@@ -57,7 +57,7 @@ def decode(inputs: Inputs, options: Options) -> list[torch.Tensor]:
     q = inputs.q.float() if inputs.q_scale is None else inputs.q.float() * inputs.q_scale.reshape(())
     out = q.new_zeros(*q.shape[:-1], options.latent_dim)
     lse = q.new_full(q.shape[:-1], -torch.inf)
-    queries: list[slice] | range = range(len(q))
+    queries: list[slice | int] = list(range(len(q)))
     if inputs.qo_indptr is not None:
         queries = [slice(*pair) for pair in itertools.pairwise(inputs.qo_indptr.clamp(0, len(q)).tolist())]
         if inputs.table is not None and len(cache.shape) == 2:

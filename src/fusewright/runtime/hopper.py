@@ -90,7 +90,7 @@ def release(ring, slot):
 
 @gluon.jit
 def prefetch(pointers, size, wanted):
-    """Asks for `size` bytes at each pointer to be brought into L2. That cache is coherent, so this is never too early."""
+    """Brings `size` bytes at each pointer into L2. That cache is coherent, so this is never too early."""
     size = gl.to_tensor(size)
     asm: gl.constexpr = """{
         .reg .pred wanted; .reg .b64 start;
@@ -98,7 +98,9 @@ def prefetch(pointers, size, wanted):
         and.b64 start, $1, -16;
         @wanted cp.async.bulk.prefetch.L2.global [start], $2;
     }"""
-    gl.inline_asm_elementwise(asm, "=r,l,r,r", [pointers, size.to(gl.int32) & -16, wanted.to(gl.int32)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        asm, "=r,l,r,r", [pointers, size.to(gl.int32) & -16, wanted.to(gl.int32)], gl.int32, False, 1
+    )
 
 
 @gluon.constexpr_function
@@ -142,7 +144,8 @@ def _rescale_code(count):
     """Operands: `count` results, the same registers as inputs, and their factors, which repeat after four."""
     tests = "".join(f"setp.neu.or.f32 any, ${2 * count + index}, 1.0, any; " for index in range(4))
     products = "".join(f"mul.f32 ${index}, ${index}, ${2 * count + index}; " for index in range(count))
-    return f"{{ .reg .pred any; setp.ne.b32 any, 0, 0; {tests} vote.sync.any.pred any, any, -1; @!any bra.uni done; {products} done: }}"
+    skip = "vote.sync.any.pred any, any, -1; @!any bra.uni done;"
+    return f"{{ .reg .pred any; setp.ne.b32 any, 0, 0; {tests} {skip} {products} done: }}"
 
 
 @gluon.constexpr_function
@@ -155,4 +158,6 @@ def rescale_rows(product, factors):
     """product [64, columns] × factors [64]. A warp whose factors are all 1 skips it, which Gluon cannot express."""
     COUNT: gl.constexpr = product.shape[1] // 2
     operands = [product, factors[:, None]]
-    return gl.inline_asm_elementwise(_rescale_code(COUNT), _rescale_constraints(COUNT), operands, gl.float32, False, COUNT)
+    return gl.inline_asm_elementwise(
+        _rescale_code(COUNT), _rescale_constraints(COUNT), operands, gl.float32, False, COUNT
+    )

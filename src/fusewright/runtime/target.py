@@ -65,4 +65,5 @@ def target_of(device: torch.device) -> Target | None:
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target("hip", gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, gpu.shared_memory_per_block)
-    return Target("cuda", 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Target("cuda", 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)

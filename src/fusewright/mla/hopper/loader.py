@@ -9,11 +9,21 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
 from fusewright.mla import addressing, schedule
-from fusewright.runtime.hopper import copy_async, copy_tile, prefetch, make_ring, plain_layout, publish, publish_copies, reserve, tile_layout
 from fusewright.mla.hopper.start import find_start
+from fusewright.runtime.hopper import (
+    copy_async,
+    copy_tile,
+    make_ring,
+    plain_layout,
+    prefetch,
+    publish,
+    publish_copies,
+    reserve,
+    tile_layout,
+)
 
 
 class Keys(NamedTuple):
@@ -55,7 +65,9 @@ def allocate_keys(call, CHUNK: gl.constexpr, READERS: gl.constexpr, SPEC: gl.con
 @gluon.jit
 def _copy_rows(tile, rows, live, SPEC: gl.constexpr):
     # Two fp32 scales leave the rows of a 256-column "fp8_block" cache aligned to 8 bytes only.
-    rows = gl.multiple_of(rows.to(gl.pointer_type(tile.dtype)), 8 if SPEC.format == "fp8_block" and SPEC.latent == 256 else 16)
+    rows = gl.multiple_of(
+        rows.to(gl.pointer_type(tile.dtype)), 8 if SPEC.format == "fp8_block" and SPEC.latent == 256 else 16
+    )
     elements = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
     copy_async(tile, rows[:, None] + elements[None, :], live[:, None])
 

@@ -8,7 +8,17 @@ from fusewright.mla import addressing, schedule, softmax
 from fusewright.mla.hopper import unpack
 from fusewright.mla.hopper.loader import engine_steps
 from fusewright.mla.hopper.start import await_start
-from fusewright.runtime.hopper import acquire, barrier, opaque_zero, row_owner_layout, product_layout, publish, release, reserve, tile_layout
+from fusewright.runtime.hopper import (
+    acquire,
+    barrier,
+    opaque_zero,
+    product_layout,
+    publish,
+    release,
+    reserve,
+    row_owner_layout,
+    tile_layout,
+)
 
 CHUNK = gl.constexpr(128)
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a row lies within one warp
@@ -19,7 +29,9 @@ def _allocate_queries(call, buffers, FIRST: gl.constexpr, SPEC: gl.constexpr):
     """For each chunk a tuple of tiles. bf16 keys take fp16 queries as two bf16 terms, which loses nothing."""
     tiles = ()
     for chunk in gl.static_range(len(buffers)):
-        tiles += (_allocate_query(call, buffers[chunk], CHUNK if (FIRST + chunk) * CHUNK < SPEC.latent else SPEC.rope, SPEC),)
+        tiles += (
+            _allocate_query(call, buffers[chunk], CHUNK if (FIRST + chunk) * CHUNK < SPEC.latent else SPEC.rope, SPEC),
+        )
     return tiles
 
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusewright.mla import addressing, schedule
-from fusewright.runtime.hopper import acquire, make_ring, plain_layout, publish
+from fusewright.runtime.hopper import Ring, acquire, make_barriers, plain_layout, publish
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 FIELDS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread holds all four
@@ -22,7 +22,9 @@ class Start(NamedTuple):
 
 @gluon.jit
 def allocate_start():
-    return Start(gl.allocate_shared_memory(gl.int32, [4], plain_layout(1)), make_ring(1, 1, 1))
+    # Used once, so never freed. A barrier that nothing waits on would share its memory with a tile, and corrupt it.
+    ready = make_barriers(1, 1)
+    return Start(gl.allocate_shared_memory(gl.int32, [4], plain_layout(1)), Ring(ready, ready))
 
 
 @gluon.jit
@@ -67,4 +69,4 @@ def await_start(start, SPEC: gl.constexpr):
     fields, index, values = start.cursor.load(FIELDS), gl.arange(0, 4, FIELDS), ()
     for field in gl.static_range(4):
         values += (gl.sum(gl.where(index == field, fields, 0), 0),)
-    return schedule.Cursor(*values)
+    return schedule.Cursor(values[0], values[1], values[2], values[3])

@@ -104,7 +104,7 @@ def _weigh(handoff, slot, scores, row_max, sums):
 def _score_segment(call, segment, keys, handoff, tiles, turn, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(SPEC.tokens)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, PRODUCT)
-    HANDOVER: gl.constexpr = SPEC.latent // CHUNK + SPEC.x.hand - 4
+    HANDOVER: gl.constexpr = SPEC.latent // CHUNK
     queries = _stage_queries(call, segment, tiles, PRODUCT, SPEC)
     unused, scale = gl.zeros([64, SPEC.tokens], gl.float32, PRODUCT), softmax.score_scale(call, SPEC)
     row_max, sums = gl.full([64], softmax.LOWEST, gl.float32, BY_ROW), gl.zeros([64, 4], gl.float32, BY_LANE)

@@ -90,6 +90,7 @@ BENCHMARKS = [
         BenchCase(f"{heads}-heads/{storage}/64x4096", Decode(storage, "paged", (4096,) * 64, heads))
         for storage, heads in itertools.product(("bf16", "fp8"), (32, 64))
     ),
+    BenchCase("128-heads/bf16/small-batch/4x4096", Decode("bf16", "paged", (4096,) * 4, 128)),
     BenchCase("minicpm3/bf16/64x4096", Decode("bf16", "paged", (4096,) * 64, heads=40, latent_dim=256, rope_dim=32)),
     *(
         BenchCase(f"host/{addressing}/4x1024", Decode("bf16", addressing, (1024,) * 4, with_ceilings=False), "host")
