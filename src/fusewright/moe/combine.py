@@ -1,0 +1,63 @@
+"""The last launch of a call, which deals with the routes that had no job. Importing this needs Triton."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewright.moe.config import Routing, padded
+from fusewright.moe.jobs import slots_of
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.target import Target
+
+CLEARED_ROWS = 16
+
+
+@triton.jit(do_not_specialize=["known_ids", "experts"])
+def combine(
+    parts, out, ids, weights, expert_map, known_ids, experts, width,
+    TOP_K: tl.constexpr, CHOICES: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out[token] = the sum of weights[token, choice] * parts[route], in fp32."""
+    blocks = (width + (COLUMNS - 1)) // COLUMNS
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    choices = tl.arange(0, CHOICES)[:, None]
+    routes = token * TOP_K + choices
+    admit_next_kernel(OVERLAP)
+
+    # The call's own inputs are ready: its first projection waited for them before it admitted the next kernel.
+    used = slots_of(tl.load(ids + routes, choices < TOP_K, other=-1), expert_map, known_ids, experts) >= 0
+    shares = tl.where(used, tl.load(weights + routes, choices < TOP_K).to(tl.float32), 0.0)
+    await_inputs(OVERLAP)
+    found = tl.load(parts + routes * width + columns[None, :], used & (columns[None, :] < width), other=0.0)
+    total = tl.sum(found.to(tl.float32) * shares, 0)
+    tl.store(out + token * width + columns, total.to(out.dtype.element_ty), columns < width)
+
+
+@triton.jit(do_not_specialize=["routes", "known_ids", "experts"])
+def clear_skipped(out, ids, expert_map, routes, known_ids, experts, width, ROWS: tl.constexpr, OVERLAP: tl.constexpr):
+    """Zeroes the rows whose ids are outside the table."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    admit_next_kernel(OVERLAP)
+    await_inputs(OVERLAP)
+    slots = slots_of(tl.load(ids + rows, rows < routes, other=-1), expert_map, known_ids, experts)
+    skipped = (slots < 0) & (rows < routes)
+    if tl.max(skipped.to(tl.int32)) > 0:
+        for start in range(0, width, 128):
+            columns = start + tl.arange(0, 128)[None, :]
+            tl.store(out + rows.to(tl.int64)[:, None] * width + columns, 0.0, skipped[:, None] & (columns < width))
+
+
+def combination(routing: Routing, width: int, target: Target, device: torch.device) -> Launch:
+    """Two warps span the columns, so up to 16 choices are summed within a thread."""
+    choices, overlap = padded(routing.top_k), target.has_dependent_launch
+    columns = min(512, 8192 // choices)
+    fixed = routing.known_ids, routing.experts, width, routing.top_k, choices, columns, overlap
+    return Launch(combine, device, (routing.tokens * -(-width // columns),), *fixed, num_warps=2, launch_pdl=overlap)
+
+
+def clearing(routing: Routing, width: int, target: Target, device: torch.device) -> Launch:
+    overlap = target.has_dependent_launch
+    fixed = routing.routes, routing.known_ids, routing.experts, width, CLEARED_ROWS, overlap
+    return Launch(clear_skipped, device, (-(-routing.routes // CLEARED_ROWS),), *fixed, launch_pdl=overlap)

@@ -1,0 +1,214 @@
+"""A quantised matrix, or a table of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.formats import affine, mxfp4
+from fusewright.moe import coding, layout
+from fusewright.runtime import checks
+
+
+def _check_packing(bits: int, group_size: int, mode: str) -> None:
+    checks.option("mode", mode, coding.MODES)
+    checks.integer("bits", bits, 1)
+    checks.integer("group_size", group_size, 1)
+    checks.option("bits", bits, affine.BITS if mode == "affine" else (4,))
+    checks.option("group_size", group_size, affine.GROUP_SIZES if mode == "affine" else (mxfp4.BLOCK,))
+
+
+def _check_matrices(name: str, tensor: Tensor) -> None:
+    if tensor.dim() not in (2, 3) or tensor.numel() == 0:
+        accepted = "[rows, columns] or [experts, rows, columns], not empty"
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; accepted: {accepted}")
+
+
+def _default_group_size(mode: str) -> int:
+    return mxfp4.BLOCK if mode == "mxfp4" else 64
+
+
+def _as_table(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.dim() == 3 else tensor.detach()[None]
+
+
+class PackedWeight:
+    """Weights [N, K] or [E, N, K] in one of MLX's quantised formats, rearranged once for the kernels.
+
+    Make one with `quantize` or `from_mlx`. It is frozen: no gradient flows to it. Pickles hold MLX's layout.
+    """
+
+    def __init__(self, codes: Tensor, factors: Tensor, shape: tuple[int, ...]) -> None:
+        self.codes, self.factors, self.shape = codes, factors, tuple(shape)
+
+    @classmethod
+    def _build(
+        cls, shape: tuple[int, ...], bits: int, group_size: int, dtype: torch.dtype, device: torch.device,
+        read: Callable[[tuple[slice, ...]], tuple[Tensor, Tensor]],
+    ) -> "PackedWeight":  # fmt: skip
+        experts, rows, columns = (1, *shape)[-3:]
+        codes, factors = layout.allocate(experts, rows, columns, bits, group_size, dtype, device)
+        for plain, arranged in () if codes.is_meta else layout.chunks(experts, rows, columns):
+            some_codes, some_factors = read(plain)
+            codes[arranged] = layout.arrange_codes(some_codes, bits)
+            factors[arranged] = layout.arrange_factors(some_factors, group_size)
+        return cls(codes, factors, shape)
+
+    @classmethod
+    def quantize(
+        cls, dense: Tensor, bits: int = 4, group_size: int | None = None, *, mode: str = "affine"
+    ) -> "PackedWeight":
+        """Quantises `dense` [N, K] or [E, N, K], on its device. Scales and biases take its dtype.
+
+        Args:
+            dense: bf16, fp16 or fp32. The group size must divide K.
+            bits: 1, 2, 3, 4, 5, 6 or 8.
+            group_size: 32, 64 (the default) or 128.
+            mode: "affine", or "mxfp4", which has 4 bits and groups of 32.
+        """
+        checks.tensors(dense=dense)
+        group = _default_group_size(mode) if group_size is None else group_size
+        _check_packing(bits, group, mode)
+        checks.dtype("dense", dense, checks.FLOAT_DTYPES)
+        _check_matrices("dense", dense)
+        if dense.shape[-1] % group:
+            raise ValueError(f"dense has {dense.shape[-1]} columns; accepted: a multiple of the group size, {group}")
+        table, dtype = _as_table(dense), torch.uint8 if mode == "mxfp4" else dense.dtype
+        return cls._build(
+            dense.shape, bits, group, dtype, dense.device, lambda piece: coding.encode(table[piece], bits, group, mode)
+        )
+
+    @classmethod
+    def from_mlx(
+        cls, weight: Tensor, scales: Tensor, biases: Tensor | None = None,
+        bits: int | None = None, group_size: int | None = None,
+    ) -> "PackedWeight":  # fmt: skip
+        """Copies MLX's tensors into the kernels' order, on their device.
+
+        Args:
+            weight: uint32 or int32 [N, K * bits / 32], or [E, N, K * bits / 32].
+            scales, biases: [..., N, K / group_size] in bf16, fp16 or fp32. For mxfp4, uint8 scales and no biases.
+            bits, group_size: the shapes give either from the other. With neither, groups are of 64 (mxfp4: 32).
+        """
+        checks.tensors(weight=weight, scales=scales)
+        checks.dtype("weight", weight, (torch.uint32, torch.int32))
+        checks.dtype("scales", scales, (*checks.FLOAT_DTYPES, torch.uint8))
+        _check_matrices("weight", weight)
+        _check_matrices("scales", scales)
+        checks.shape("scales", scales, *weight.shape[:-1], "groups")
+        mode = "mxfp4" if scales.dtype == torch.uint8 else "affine"
+        if mode == "affine":
+            checks.tensors(biases=biases)
+        elif biases is not None:
+            raise ValueError("biases is given; accepted: None, since uint8 scales mean mxfp4")
+        if biases is not None:
+            checks.dtype("biases", biases, (scales.dtype,))
+            checks.shape("biases", biases, *scales.shape)
+        checks.same_device(weight=weight, scales=scales, biases=biases)
+        width, group = _read_packing(weight.shape[-1], scales.shape[-1], bits, group_size, mode)
+
+        words = _as_table(weight.view(torch.int32))
+        parts = [_as_table(part) for part in (scales, biases) if part is not None]
+
+        def read(piece: tuple[slice, ...]) -> tuple[Tensor, Tensor]:
+            return affine.unpack(words[piece], width), torch.stack([part[piece] for part in parts], -1)
+
+        shape = *weight.shape[:-1], scales.shape[-1] * group
+        return cls._build(shape, width, group, scales.dtype, weight.device, read)
+
+    @property
+    def bits(self) -> int:
+        return self.codes.shape[3]
+
+    @property
+    def group_size(self) -> int:
+        return layout.STEP // self.factors.shape[4]
+
+    @property
+    def mode(self) -> str:
+        return "mxfp4" if self.factors.dtype == torch.uint8 else "affine"
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.factors.nbytes
+
+    def _read_out(self, outs: list[Tensor], convert: Callable[[Tensor, Tensor], list[Tensor]]) -> None:
+        rows, columns = self.shape[-2:]
+        for plain, arranged in () if self.codes.is_meta else layout.chunks(len(self.codes), rows, columns):
+            left = rows - plain[1].start
+            codes = layout.plain_codes(self.codes[arranged])[:, :left, :columns]
+            factors = layout.plain_factors(self.factors[arranged])[:, :left, : columns // self.group_size]
+            for out, piece in zip(outs, convert(codes, factors), strict=True):
+                _as_table(out)[plain] = piece
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The dense weights, computed in fp32 and rounded once."""
+        checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, torch.float64))
+        dense = self.codes.new_empty(self.shape, dtype=dtype)
+        self._read_out([dense], lambda codes, factors: [coding.decode(codes, factors)])
+        return dense
+
+    def to_mlx(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """MLX's `weight` (uint32), `scales` and `biases`, bit for bit. For mxfp4 the biases are None."""
+        *outer, columns = self.shape
+        words = self.codes.new_empty((*outer, columns * self.bits // 32))
+        parts = [self.factors.new_empty((*outer, columns // self.group_size)) for _ in range(self.factors.shape[-1])]
+        self._read_out([words, *parts], lambda codes, factors: [affine.pack(codes, self.bits), *factors.unbind(-1)])
+        return words.view(torch.uint32), parts[0], parts[1] if self.mode == "affine" else None
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        """The same weights on `device`. They share memory with these if they are already there."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device is a {type(device).__name__}; accepted: a torch.device, its name or its index")
+        return PackedWeight(self.codes.to(device), self.factors.to(device), self.shape)
+
+    def __getitem__(self, experts: int | slice | Tensor) -> "PackedWeight":
+        """One expert's matrix, or a table of some experts. An int or a plain slice shares memory with this."""
+        if len(self.shape) == 2:
+            raise TypeError(f"weights of shape {list(self.shape)} have no experts to index")
+        if isinstance(experts, int):
+            return PackedWeight(self.codes[experts][None], self.factors[experts][None], self.shape[1:])
+        if not isinstance(experts, slice) and not (isinstance(experts, Tensor) and experts.dim() == 1):
+            raise TypeError(f"the index is a {type(experts).__name__}; accepted: an int, a slice or a 1-D tensor")
+        codes, factors = self.codes[experts].contiguous(), self.factors[experts].contiguous()
+        if len(codes) == 0:
+            raise ValueError("the index selects no expert; accepted: one or more")
+        return PackedWeight(codes, factors, (len(codes), *self.shape[1:]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        weight, scales, biases = self.to_mlx()
+        # Plain pickle cannot restore a uint32 tensor.
+        return dict(weight=weight.view(torch.int32), scales=scales, biases=biases, bits=self.bits)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(PackedWeight.from_mlx(**state)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        return PackedWeight(self.codes.clone(), self.factors.clone(), self.shape)
+
+    def __repr__(self) -> str:
+        packing = f"bits={self.bits}, group_size={self.group_size}, mode={self.mode!r}"
+        return f"PackedWeight(shape={list(self.shape)}, {packing}, device='{self.device}')"
+
+
+def _read_packing(words: int, groups: int, bits: int | None, group_size: int | None, mode: str) -> tuple[int, int]:
+    """The bits and the group size of rows with this many words and groups."""
+    if bits is None and group_size is None:
+        group_size = _default_group_size(mode)
+    _check_packing(4 if bits is None else bits, 32 if group_size is None else group_size, mode)
+    for width in (affine.BITS if mode == "affine" else (4,)) if bits is None else (bits,):
+        for group in (affine.GROUP_SIZES if mode == "affine" else (32,)) if group_size is None else (group_size,):
+            if width * group * groups == 32 * words:
+                return width, group
+    raise ValueError(
+        f"weight has {words} words in a row and scales has {groups} groups, with bits={bits} and"
+        f" group_size={group_size}; accepted: K * bits / 32 words and K / group_size groups"
+    )
+
+
+torch.serialization.add_safe_globals([PackedWeight])
