@@ -1,6 +1,21 @@
 """Mixture-of-experts layers and plain products on MLX's quantised weights."""
 
 from fusewright.moe.api import experts, indexed_linear, indexed_mlp, linear
+from fusewright.moe.lookup.api import embedding
+from fusewright.moe.modules import Embedding, Experts, IndexedLinear, Linear
+from fusewright.moe.routing.api import route
 from fusewright.moe.weight import PackedWeight
 
-__all__ = ["PackedWeight", "experts", "indexed_linear", "indexed_mlp", "linear"]
+__all__ = [
+    "Embedding",
+    "Experts",
+    "IndexedLinear",
+    "Linear",
+    "PackedWeight",
+    "embedding",
+    "experts",
+    "indexed_linear",
+    "indexed_mlp",
+    "linear",
+    "route",
+]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.moe import operators, reference
-from fusewright.moe.arguments import check_weight
+from fusewright.moe.arguments import check_mlp_weights, check_weight
 from fusewright.moe.weight import PackedWeight
 from fusewright.runtime import checks
 
@@ -81,15 +81,12 @@ def _mlp(
     checks.tensors(x=x, expert_ids=ids)
     checks.optional_tensors(expert_map=expert_map)
     checks.option("activation", activation, reference.ACTIVATIONS)
-    check_weight("gate", gate, "E", "I", "H")
-    count, inner, hidden = gate.shape
-    check_weight("up", up, count, inner, hidden)
-    check_weight("down", down, count, "H", inner)
+    check_mlp_weights(gate, up, down)
     tracked = _is_tracked(x, weights, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias)
     return (operators.tracked_mlp if tracked else operators.mlp)(
         _autocast(x), ids, weights, expert_map,
         gate.codes, gate.factors, gate_bias, up.codes, up.factors, up_bias, down.codes, down.factors, down_bias,
-        hidden, inner, down.shape[1], activation,
+        gate.shape[2], gate.shape[1], down.shape[1], activation,
     )  # fmt: skip
 
 

@@ -22,6 +22,12 @@ def check_weight(name: str, weight: object, *accepted: int | str) -> None:
         raise ValueError(f"{name} has shape {list(weight.shape)}; accepted: [{', '.join(map(str, accepted))}]")
 
 
+def check_mlp_weights(gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
+    check_weight("gate", gate, "E", "I", "H")
+    check_weight("up", up, *gate.shape)
+    check_weight("down", down, gate.shape[0], "H", gate.shape[1])
+
+
 def check_storage(name: str, codes: Tensor, factors: Tensor, experts: int, rows: int, columns: int) -> None:
     blocks = experts, -(-columns // layout.STEP), -(-rows // layout.TILE)
     checks.dtype(f"{name}.codes", codes, (torch.int32,))

@@ -36,7 +36,7 @@ def _as_table(tensor: Tensor) -> Tensor:
 class PackedWeight:
     """Weights [N, K] or [E, N, K] in one of MLX's quantised formats, rearranged once for the kernels.
 
-    Make one with `quantize` or `from_mlx`. It is frozen: no gradient flows to it. Pickles hold MLX's layout.
+    Make one with `quantize`, `from_mlx` or `zeros`. No gradient flows to it. Pickles hold MLX's layout.
     """
 
     def __init__(self, codes: Tensor, factors: Tensor, shape: tuple[int, ...]) -> None:
@@ -116,6 +116,16 @@ class PackedWeight:
 
         shape = *weight.shape[:-1], scales.shape[-1] * group
         return cls._build(shape, width, group, scales.dtype, weight.device, read)
+
+    @classmethod
+    def zeros(
+        cls, shape: tuple[int, ...], bits: int = 4, group_size: int | None = None, *, mode: str = "affine",
+        dtype: torch.dtype = torch.bfloat16, device: torch.device | str | None = None,
+    ) -> "PackedWeight":  # fmt: skip
+        """For a module that will load a state dict. `dtype` is that of affine scales and biases."""
+        hollow = cls.quantize(torch.empty(shape, dtype=dtype, device="meta"), bits, group_size, mode=mode)
+        codes, factors = (torch.zeros(t.shape, dtype=t.dtype, device=device) for t in (hollow.codes, hollow.factors))
+        return cls(codes, factors, shape)
 
     @property
     def bits(self) -> int:

@@ -1,0 +1,164 @@
+"""Modules that hold packed weights. Their state dicts have the names and the layout of MLX's quantised layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.moe import api, reference
+from fusewright.moe.arguments import check_mlp_weights, check_weight
+from fusewright.moe.lookup.api import default_dtype, embedding
+from fusewright.moe.weight import PackedWeight
+from fusewright.runtime import checks
+
+
+class _Packed(nn.Module):
+    """Saves and loads `weight`, `scales` and `biases`. They follow the module's device, but never its dtype."""
+
+    codes: Tensor
+    factors: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None, *dimensions: str) -> None:
+        super().__init__()
+        check_weight("weight", weight, *dimensions)
+        checks.optional_tensors(bias=bias)
+        if bias is not None:
+            checks.dtype("bias", bias, checks.FLOAT_DTYPES)
+            checks.shape("bias", bias, *weight.shape[:-1])
+        self.shape = weight.shape
+        self.register_buffer("codes", weight.codes, persistent=False)
+        self.register_buffer("factors", weight.factors, persistent=False)
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.codes, self.factors, self.shape)
+
+    def extra_repr(self) -> str:
+        packed = self.packed
+        return f"{list(self.shape)}, bits={packed.bits}, group_size={packed.group_size}, mode={packed.mode!r}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        dtype, self.factors = self.factors.dtype, self.factors.view(torch.uint8)  # casts leave integers alone
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.factors = self.factors.view(dtype)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        tensors = zip(("weight", "scales", "biases"), self.packed.to_mlx(), strict=True)
+        destination.update({prefix + name: tensor for name, tensor in tensors if tensor is not None})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load(self, weight: Tensor, scales: Tensor, biases: Tensor | None, assign: bool) -> None:
+        """Bits, group size and mode are read from the tensors, so they may differ from the module's."""
+        checks.tensors(weight=weight, scales=scales)
+        checks.shape("scales", scales, *self.shape[:-1], "groups")
+        group_size, rest = divmod(self.shape[-1], max(scales.shape[-1], 1))
+        if rest:
+            raise ValueError(f"scales has {scales.shape[-1]} groups; accepted: a divisor of {self.shape[-1]}")
+        loaded = PackedWeight.from_mlx(weight, scales, biases, group_size=group_size)
+        for name, new in (("codes", loaded.codes), ("factors", loaded.factors)):
+            held = getattr(self, name)
+            if assign or held.is_meta:
+                setattr(self, name, new)
+            elif (held.shape, held.dtype) == (new.shape, new.dtype):
+                held.copy_(new)  # a captured graph stays right
+            else:
+                setattr(self, name, new.to(held.device))
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
+        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
+    ) -> None:  # fmt: skip
+        keys = [prefix + name for name in ("weight", "scales", "biases")]
+        weight, scales, biases = map(state_dict.get, keys)
+        is_mxfp4 = getattr(scales, "dtype", self.factors.dtype) == torch.uint8
+        missing = [key for key in keys[: 2 if is_mxfp4 else 3] if key not in state_dict]
+        missing_keys.extend(missing)
+        if not missing:
+            try:
+                self._load(weight, scales, biases, local_metadata.get("assign_to_params_buffers", False))
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}{error}")
+        elif len(missing) < (2 if is_mxfp4 else 3):
+            error_msgs.append(f"{', '.join(missing)} must be loaded together with the rest of the packed weight")
+        others = {key: tensor for key, tensor in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_buffers": {"bias": self.bias}, "packed": self.packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        packed = state.pop("packed")
+        super().__setstate__(state)
+        self._buffers.update(codes=packed.codes, factors=packed.factors)
+
+
+class Linear(_Packed):
+    """`moe.linear` with a weight [N, K] and a frozen bias [N]. MLX calls it QuantizedLinear."""
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+        super().__init__(weight, bias, "N", "K")
+        self.out_features, self.in_features = weight.shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return api.linear(x, self.packed, self.bias)
+
+
+class Embedding(_Packed):
+    """`moe.embedding` with a weight [N, K]. Its output's dtype follows casts. MLX calls it QuantizedEmbedding."""
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype | None = None) -> None:
+        super().__init__(weight, None, "N", "K")
+        checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
+        self.num_embeddings, self.embedding_dim = weight.shape
+        self.dtype = default_dtype(weight) if dtype is None else dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return embedding(ids, self.packed, self.dtype)
+
+    def as_linear(self, x: Tensor) -> Tensor:
+        """For an output layer that is tied to the embedding."""
+        return api.linear(x, self.packed)
+
+
+class IndexedLinear(_Packed):
+    """`moe.indexed_linear` with a weight [E, N, K] and a frozen bias [E, N]. MLX calls it QuantizedSwitchLinear."""
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+        super().__init__(weight, bias, "E", "N", "K")
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        return api.indexed_linear(x, self.packed, expert_ids, bias=self.bias, expert_map=expert_map)
+
+
+class Experts(nn.Module):
+    """`moe.experts`, with its matrices in `gate_proj`, `up_proj` and `down_proj`. MLX calls it SwitchGLU."""
+
+    def __init__(
+        self, gate: PackedWeight, up: PackedWeight, down: PackedWeight, *, activation: str = "silu",
+        gate_bias: Tensor | None = None, up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        checks.option("activation", activation, reference.ACTIVATIONS)
+        check_mlp_weights(gate, up, down)
+        self.activation = activation
+        self.gate_proj, self.up_proj = IndexedLinear(gate, gate_bias), IndexedLinear(up, up_bias)
+        self.down_proj = IndexedLinear(down, down_bias)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        return api.experts(
+            x, gate.packed, up.packed, down.packed, expert_ids, weights, activation=self.activation,
+            gate_bias=gate.bias, up_bias=up.bias, down_bias=down.bias, expert_map=expert_map,
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Choosing experts from a router's logits."""
