@@ -29,6 +29,17 @@ def load_slots(ids, expert_map, places, routes, known_ids, experts):
 
 
 @triton.jit
+def spread(vector):
+    """To [runs, 1, 32]. Beside a column [SHARE, 1], each warp then takes whole rows, and sums them by itself."""
+    return tl.reshape(vector, [vector.shape[0] // 32, 32])[:, None, :]
+
+
+@triton.jit
+def sum_rows(terms):
+    return tl.sum(tl.sum(terms, 0), 1, keep_dims=True)
+
+
+@triton.jit
 def take_seats(job_experts, job_routes, mine, slots, first_jobs, ranks, SEATS: tl.constexpr):
     tl.store(job_routes + first_jobs * SEATS + ranks, mine, slots >= 0)
     tl.store(job_experts + first_jobs + ranks // SEATS, slots, (slots >= 0) & (ranks % SEATS == 0))
@@ -42,28 +53,27 @@ def group_at_once(
 ):  # fmt: skip
     """Every program counts all the routes, so that none waits for another, and seats its SHARE of them."""
     admit_next_kernel(OVERLAP)
-    everyone, mine = tl.arange(0, ROUTES), tl.program_id(0) * SHARE + tl.arange(0, SHARE)
+    everyone, mine = tl.arange(0, ROUTES), tl.program_id(0) * SHARE + tl.arange(0, SHARE)[:, None]
     await_inputs(OVERLAP)
     all_slots = load_slots(ids, expert_map, everyone, routes, known_ids, experts)
     slots = load_slots(ids, expert_map, mine, routes, known_ids, experts)
-
-    # Each sum carries two counts, 16 bits apart.
-    tally = tl.where(everyone[None, :] < mine[:, None], 0x10001, 0x10000)
-    rivals = tl.sum(tl.where(all_slots[None, :] == slots[:, None], tally, 0), 1)
-    ranks, counts = rivals & 0xFFFF, rivals >> 16
     needed = (tl.histogram(tl.maximum(all_slots, 0), BINS, all_slots >= 0) + (SEATS - 1)) // SEATS
-    tally = tl.where(tl.arange(0, BINS)[None, :] < slots[:, None], 0x10001, 0x10000)
-    job_sums = tl.sum(needed[None, :] * tally, 1)
+
+    # Each sum carries two counts, 16 bits apart: of what comes earlier, and of all.
+    tally = tl.where(spread(everyone) < mine[None], 0x10001, 0x10000)
+    rivals = sum_rows(tl.where(spread(all_slots) == slots[None], tally, 0))
+    ranks, counts = rivals & 0xFFFF, rivals >> 16
+    job_sums = sum_rows(spread(needed) * tl.where(spread(tl.arange(0, BINS)) < slots[None], 0x10001, 0x10000))
     first_jobs, used_jobs = job_sums & 0xFFFF, job_sums >> 16
     take_seats(job_experts, job_routes, mine, slots, first_jobs, ranks, SEATS)
 
     # An expert's last route marks the seats after it. There are no more jobs than routes, so route j can mark job j.
     seats = tl.arange(0, ALL_SEATS)[None, :]
     spare = tl.where((slots >= 0) & (ranks == counts - 1), SEATS - 1 - ranks % SEATS, 0)
-    tl.store(job_routes + (first_jobs * SEATS + counts)[:, None] + seats, -1, seats < spare[:, None])
+    tl.store(job_routes + first_jobs * SEATS + counts + seats, -1, seats < spare)
     unused = (mine >= used_jobs) & (mine < jobs)
     tl.store(job_experts + mine, -1, unused)
-    tl.store(job_routes + mine[:, None] * SEATS + seats, -1, unused[:, None] & (seats < SEATS))
+    tl.store(job_routes + mine * SEATS + seats, -1, unused & (seats < SEATS))
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -113,7 +123,8 @@ def seat_chunks(
     needed = (tl.load(counts + chunks.to(tl.int64) * BINS + tl.arange(0, BINS)) + (SEATS - 1)) // SEATS
     ranks = tl.load(counts + chunk.to(tl.int64) * BINS + tl.maximum(slots, 0))
 
-    ranks += tl.sum(((all_slots[None, :] == slots[:, None]) & (everyone[None, :] < mine[:, None])).to(tl.int32), 1)
+    earlier = (spread(all_slots) == slots[None, :, None]) & (spread(everyone) < mine[None, :, None])
+    ranks += tl.reshape(sum_rows(earlier.to(tl.int32)), [SHARE])
     first_jobs = tl.gather(tl.cumsum(needed, 0) - needed, tl.maximum(slots, 0), 0)
     take_seats(job_experts, job_routes, mine, slots, first_jobs, ranks, SEATS)
 
@@ -124,8 +135,7 @@ def grouping(
     """A function from contiguous ids, and the expert map, to `job_experts` and `job_routes`."""
     routes, bins, overlap = routing.routes, padded(routing.experts, 64), target.has_dependent_launch
     sizes = routes, routing.known_ids, routing.experts
-    # The interpreter's time goes by the program, and a GPU's by the work in one.
-    share, chunk, width = (128, 1024, 64) if target.vendor == "interpreter" else (16, 256, 8)
+    interpreted = target.vendor == "interpreter"  # its time goes by the program, so it gets few and large ones
 
     def launch(kernel: object, programs: int, *fixed: int, warps: int = 4) -> Launch:
         return Launch(kernel, device, (programs,), *fixed, overlap, num_warps=warps, launch_pdl=overlap)
@@ -135,8 +145,10 @@ def grouping(
 
     if routes <= MOST_ROUTES_AT_ONCE:
         bucket = padded(routes, 128)
+        warps = 16 if bucket > 1024 else min(bucket // 32, 8)
+        share = 128 if interpreted else warps
         fixed = *sizes, jobs, bucket, bins, share, seats, padded(seats)
-        at_once = launch(group_at_once, -(-routes // share), *fixed, warps=4 if max(bucket, bins) <= 512 else 8)
+        at_once = launch(group_at_once, -(-routes // share), *fixed, warps=warps)
 
         def in_one_launch(ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor]:
             lists = allocate(jobs), allocate(jobs, seats)
@@ -145,10 +157,11 @@ def grouping(
 
         return in_one_launch
 
+    chunk, width, share = (1024, 64, 512) if interpreted else (256, 8, 64)
     chunks = -(-routes // chunk)
     count = launch(count_chunks, chunks, *sizes, jobs, chunk, bins, seats)
     add_up = launch(sum_chunks, bins // width, chunks, bins, 256, width)
-    seat = launch(seat_chunks, -(-routes // (2 * share)), *sizes, chunk, bins, 2 * share, seats)
+    seat = launch(seat_chunks, -(-routes // share), *sizes, chunk, bins, share, seats)
 
     def in_three_launches(ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor]:
         lists, counts = (allocate(jobs), allocate(jobs, seats)), allocate(chunks + 1, bins)
