@@ -161,7 +161,8 @@ def _store(outputs, out, factor, count, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = outputs.dtype.element_ty
     for chunk in gl.static_range(len(out)):
         tile = unpack.true_order((out[chunk] * factor[None, :]).to(DTYPE).permute((1, 0)), SPEC.format)
-        if DTYPE.primitive_bitwidth == 16:  # fp32 fills whole sectors as it lies
+        # fp32 fills whole sectors as it lies. Beside "mxfp4" and the two terms of fp16 queries there is no room.
+        if DTYPE.primitive_bitwidth == 16 and not (SPEC.format == "mxfp4" and DTYPE.is_fp16()):
             tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
         rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
         columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]

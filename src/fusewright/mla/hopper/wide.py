@@ -55,11 +55,9 @@ def _stage_queries(call, segment, tiles, PRODUCT: gl.constexpr, SPEC: gl.constex
     rows, columns = gl.arange(0, 64, gl.SliceLayout(1, layout)), gl.arange(0, CHUNK, gl.SliceLayout(0, layout))
     source = addressing.query_rows(call, segment, rows)[:, None]
     real = (rows < addressing.row_count(call, segment))[:, None]
-    loaded, held = (), ()
-    for chunk in gl.static_range(HELD):
-        loaded += (gl.load(source + chunk * CHUNK + columns[None, :], real, 0.0),)
+    held = ()
     for chunk in gl.static_range(HELD):  # through a tile, since an operand's own layout loads 4 bytes at a time
-        tiles[0].store(loaded[chunk])
+        tiles[0].store(gl.load(source + chunk * CHUNK + columns[None, :], real, 0.0))
         held += (tiles[0].load(gl.DotOperandLayout(0, PRODUCT, 2)),)
     for index in gl.static_range(len(tiles)):
         columns = (HELD + index) * CHUNK + gl.arange(0, tiles[index].shape[1], gl.SliceLayout(0, layout))
