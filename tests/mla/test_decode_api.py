@@ -70,7 +70,7 @@ def test_bad_index_tensors(call, name, valid):
         (TypeError, "q_scale", ["1", zeros(1)]),
         (ValueError, "q_scale", [torch.ones(2), torch.ones(1, device="meta")]),
         (TypeError, "soft_cap", ["1", torch.ones(())]),
-        (ValueError, "soft_cap", [-1.0, math.inf, math.nan]),
+        (ValueError, "soft_cap", [-1.0, 1e-46, 3e38, math.inf, math.nan]),
         (TypeError, "num_splits", [2.0, True]),
         (ValueError, "num_splits", [0, -1, 257]),
     ],

@@ -76,6 +76,17 @@ def test_a_graph_follows_new_contents(batch, format, heads):
         requests.check(result)
 
 
+@pytest.mark.parametrize(("format", "heads"), KERNELS)
+def test_calls_back_to_back_in_a_graph_keep_apart(batch, format, heads):
+    """Each starts up while the one before is ending, and gets the workspace that it has just given up."""
+    inputs = [contents(batch(lengths, format, heads=heads)) for lengths in (EVEN, SKEWED)]
+    expected = [decode(format, *tensors) for tensors in inputs]
+    graph, results = capture(lambda: [decode(format, *tensors) for tensors in inputs * 8])
+    for _ in range(10):
+        graph.replay()
+        assert all(map(same, results, expected * 8))
+
+
 @triton.jit
 def overwrite_late(source, destination, count, NANOSECONDS: tl.constexpr, BLOCK: tl.constexpr):
     cuda.gdc_launch_dependents()

@@ -262,11 +262,32 @@ def test_gradients_are_refused(device):
     cache, inputs = filled("native", device), step_inputs(device)
     append(cache, some_rows(device).requires_grad_(), some_slots(device))
     assert not cache.data.requires_grad
-    with pytest.raises(RuntimeError, match="has no backward"):
+    with pytest.raises(ValueError, match="has no backward"):
         rope_append(cache, **inputs | dict(q=inputs["q"].clone().requires_grad_()), style="halves")
     rows = gather(LatentCache(cache.data.requires_grad_(), "native"), some_slots(device))
     with pytest.raises(RuntimeError, match="has no backward"):
         rows.sum().backward()
+
+
+@on_each_backend
+@pytest.mark.parametrize("written", ["q", "cache by a step", "cache by an append"])
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(device, written):
+    cache, inputs = filled("native", device), step_inputs(device)
+    loss = (torch.ones((), device=device, requires_grad=True) * (inputs["q"] if written == "q" else cache.data)).sum()
+    if written == "cache by an append":
+        append(cache, some_rows(device), some_slots(device))
+    else:
+        rope_append(cache, **inputs, style="halves")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@on_each_backend
+def test_a_q_out_that_overlaps_q_is_refused(device):
+    buffer = torch.randn(6, 20, 64, device=device).bfloat16()
+    inputs = step_inputs(device) | dict(q=buffer[:5])
+    with pytest.raises(ValueError, match="q_out overlaps q"):
+        rope_append(filled("native", device), **inputs, style="halves", q_out=buffer[1:])
 
 
 def test_index_checks_on_request(device, monkeypatch):

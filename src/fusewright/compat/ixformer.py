@@ -9,7 +9,7 @@ import torch
 from fusewright.rope import reference
 from fusewright.rope.assembly import assemble_into
 from fusewright.rope.rotation import rotate_into
-from fusewright.rope.views import refuse_gradients, with_heads
+from fusewright.rope.views import with_heads
 from fusewright.runtime import checks
 
 __all__ = [
@@ -31,7 +31,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 def _admit(operator: str, optional: dict[str, torch.Tensor | None], **required: torch.Tensor) -> None:
     given = {**required, **{name: value for name, value in optional.items() if value is not None}}
     checks.tensors(**given)
-    refuse_gradients(operator, **given)
+    checks.no_gradients(operator, **given)
 
 
 def _style(is_neox_style: bool) -> str:

@@ -185,6 +185,8 @@ def _check_width(width: int, format: str, latent_dim: int) -> None:
 def _check_request(name: str, shape: Sequence[int], format: str, scale: object, latent_dim: int) -> None:
     checks.option("format", format, FORMATS)
     checks.integer("latent_dim", latent_dim, 1)
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"shape is a {type(shape).__name__}; accepted: a sequence [..., width]")
     if len(shape) == 0 or any(size < 0 for size in shape):
         raise ValueError(f"{name} has shape {list(shape)}; accepted: [..., width]")
     _check_width(shape[-1], format, latent_dim)
@@ -214,12 +216,11 @@ def _checked_scale(scale: torch.Tensor | float | None, data: torch.Tensor, forma
 
 
 def _fp8_scale(scale: torch.Tensor | float, data: torch.Tensor) -> torch.Tensor:
-    if isinstance(scale, int | float):
+    if not isinstance(scale, torch.Tensor):
+        checks.number("scale", scale)
         if not fp8.SMALLEST_SCALE <= scale <= torch.finfo(torch.float32).max:
             raise ValueError(f"scale is {scale}; accepted: a positive number in the normal range of fp32")
         return torch.full((), scale, dtype=torch.float32, device=data.device)
-    if not isinstance(scale, torch.Tensor):
-        raise TypeError(f"scale is a {type(scale).__name__}; accepted: a float or a torch.Tensor")
     checks.dtype("scale", scale, (torch.float32,))
     if scale.numel() != 1:
         raise ValueError(f"scale has shape {list(scale.shape)}; accepted for 'fp8': one element")

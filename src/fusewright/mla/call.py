@@ -132,10 +132,11 @@ def validate(inputs: Inputs, options: Options) -> LatentCache:
     checks.integer("the cache's RoPE width", cache.rope_dim, 0, MOST_ROPE)
     checks.integer("the number of tokens that a request can address", inputs.capacity, 0, MOST_TOKENS)
     checks.integer("the number of query tokens times heads", math.prod(inputs.q.shape[:-1]), 0, MOST_QUERY_ROWS)
-    if not math.isfinite(options.sm_scale):
-        raise ValueError(f"sm_scale is {options.sm_scale}; accepted: a finite number")
-    if not 0 <= options.soft_cap < math.inf:
-        raise ValueError(f"soft_cap is {options.soft_cap}; accepted: a finite number above 0, or None or 0 for no cap")
+    # Kernels take both in fp32, and multiply them by small constants.
+    if not abs(options.sm_scale) <= 1e30:
+        raise ValueError(f"sm_scale is {options.sm_scale}; accepted: -1e30 to 1e30")
+    if options.soft_cap != 0 and not 1e-30 <= options.soft_cap <= 1e30:
+        raise ValueError(f"soft_cap is {options.soft_cap}; accepted: 1e-30 to 1e30, or None or 0 for no cap")
     return cache
 
 

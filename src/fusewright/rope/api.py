@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusewright.rope import reference, views
+from fusewright.rope import reference
 from fusewright.rope.rotation import rotate_into
 from fusewright.runtime import checks, library
 
@@ -72,7 +72,7 @@ def rotate(
         checks.tensors(offsets=offsets)
     if out is not None:
         checks.tensors(out=out)
-    views.refuse_gradients("rope.rotate", cos_sin=cos_sin)
+    checks.no_gradients("rope.rotate", cos_sin=cos_sin)
 
     if torch.is_grad_enabled() and (x.requires_grad or (out is not None and out.requires_grad)):
         result = _differentiable(x, positions, offsets, cos_sin, style, False)

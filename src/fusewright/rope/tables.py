@@ -16,8 +16,7 @@ Device = torch.device | str | None
 
 def _above(least: float, **named: float) -> None:
     for name, value in named.items():
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise TypeError(f"{name} is a {type(value).__name__}; accepted: a number")
+        checks.number(name, value)
         if not least < value < math.inf:
             raise ValueError(f"{name} is {value}; accepted: a finite number above {least}")
 
@@ -88,6 +87,7 @@ def yarn_table(
     frequencies = 1 / (factor * slowness) * (1 - kept) + 1 / slowness * kept
 
     if attention_factor is None and mscale and mscale_all_dim:
+        _above(0, mscale=mscale, mscale_all_dim=mscale_all_dim)
         attention_factor = yarn_mscale(factor, mscale) / yarn_mscale(factor, mscale_all_dim)
     return _rows(
         length, frequencies, yarn_mscale(factor) if attention_factor is None else attention_factor, dtype, device

@@ -29,13 +29,6 @@ def strides_in_units(*views: torch.Tensor | None) -> tuple[list[tuple[int, ...] 
     return strides, unit
 
 
-def refuse_gradients(operator: str, **named: torch.Tensor | None) -> None:
-    if torch.is_grad_enabled():
-        for name, tensor in named.items():
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError(f"{operator} has no backward for {name}; detach it or call under torch.no_grad()")
-
-
 def _layout(view: torch.Tensor) -> Layout:
     size = view.element_size()
     steps = tuple(step * size if count > 1 else 0 for count, step in zip(view.shape, view.stride(), strict=True))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 
 import torch
+from torch.autograd import forward_ad
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -15,6 +16,9 @@ def tensors(**named: object) -> None:
     for name, value in named.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; accepted: a torch.Tensor")
+        # An operator would drop the tangent, which reads as a derivative of zero.
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(f"{name} has a forward-mode tangent; accepted: a tensor without one")
 
 
 def optional_tensors(**named: object) -> None:
@@ -55,10 +59,18 @@ def option(name: str, value: object, accepted: Collection[object]) -> None:
 
 
 def integer(name: str, value: object, least: int, most: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} is a {type(value).__name__}; accepted: an int")
-    if value < least or (most is not None and value > most):
+    if least > value or (most is not None and most < value):
         raise ValueError(f"{name} is {value}; accepted: {least} {'or more' if most is None else f'to {most}'}")
+
+
+def no_gradients(operator: str, **named: torch.Tensor | None) -> None:
+    """For operators that write in place, and so cannot wait for a backward pass to refuse it."""
+    if torch.is_grad_enabled():
+        for name, tensor in named.items():
+            if tensor is not None and tensor.requires_grad:
+                raise ValueError(f"{operator} has no backward for {name}; detach it or call under torch.no_grad()")
 
 
 def indices_wanted() -> bool:

@@ -78,13 +78,11 @@ def rope_append(
     optional = dict(norm_weight=norm_weight, offsets=offsets, q_out=q_out)
     checks.tensors(**{name: value for name, value in optional.items() if value is not None})
     checks.option("style", style, STYLES)
-    if not isinstance(eps, int | float):
-        raise TypeError(f"eps is a {type(eps).__name__}; accepted: a float")
+    checks.number("eps", eps)
     if not eps >= 0:
         raise ValueError(f"eps is {eps}; accepted: 0 or more")
     source, q_out = (None, q) if q_out is None or q_out is q else (q, q_out)
-    if torch.is_grad_enabled() and (q.requires_grad or q_out.requires_grad):
-        raise RuntimeError("mla.rope_append has no backward; detach q or call it under torch.no_grad()")
+    checks.no_gradients("mla.rope_append", q=q, q_out=q_out)
     tensors = source, q_out, latent, key, slots, positions, cos_sin, norm_weight, offsets
     with torch.no_grad():
         _step(*take_apart(cache), *tensors, cache.format, cache.latent_dim, style, float(eps))
@@ -101,6 +99,11 @@ def _check_slots(data: Tensor, slots: Tensor) -> None:
     checks.within("slots", slots.long(), None, math.prod(data.shape[:-1]) - 1)
 
 
+def _mark_written(*tensors: Tensor | None) -> None:
+    """Autograd cannot see a kernel's writes, and would go on using values that it had saved from these."""
+    torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is not None])
+
+
 _append_plans = Planner(plans.plan_append)
 _gather_plans = Planner(plans.plan_gather)
 _step_plans = Planner(plans.plan_step)
@@ -110,6 +113,7 @@ def _run_append(data: Tensor, side: Any, scale: Any, kv: Tensor, slots: Tensor, 
     if checks.indices_wanted():
         _check_slots(data, slots)
     _append_plans((data, side, scale, kv, slots), options)
+    _mark_written(data, side)
 
 
 def _fake_append(data: Tensor, side: Any, scale: Any, kv: Tensor, slots: Tensor, *options: Any) -> None:
@@ -139,6 +143,7 @@ def _run_step(*given: Any) -> None:
         name = "positions" if offsets is None else "positions + offsets"
         checks.within(name, table_rows(positions, offsets), 0, len(cos_sin) - 1)
     _step_plans(tensors, options)
+    _mark_written(*tensors[:2], tensors[4])
 
 
 def _fake_step(data: Tensor, side: Any, scale: Any, *others: Any) -> None:

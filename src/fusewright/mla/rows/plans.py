@@ -10,6 +10,7 @@ from fusewright.mla.cache import LatentCache
 from fusewright.mla.rows import arguments, reference
 from fusewright.mla.rows import config as configs
 from fusewright.mla.rows.layout import assemble, describe, pointers
+from fusewright.rope.views import overlap_check
 from fusewright.runtime import backends
 from fusewright.runtime.plans import Plan
 from fusewright.runtime.target import Target, target_of
@@ -86,8 +87,10 @@ def plan_step(data: Tensor, side: Tensor | None, scale: Tensor | None, *others: 
     *tensors, format, latent_dim, style, eps = others
     cache = assemble(data, side, scale, format, latent_dim)
     arguments.check_step(cache, *tensors)
+    check_overlap = overlap_check(("q", "q_out", "latent", "key"), tensors[:4], sources={1: [0]})
 
     def by_reference(cache: LatentCache, q: Tensor | None, q_out: Tensor, *rest: Any) -> None:
+        check_overlap((q, q_out, *rest))
         *inputs, weight, offsets = rest
         options = dict(style=style, norm_weight=weight, eps=eps, offsets=offsets)
         q_out.copy_(reference.rope_append(cache, q_out if q is None else q, *inputs, **options))
@@ -107,6 +110,7 @@ def plan_step(data: Tensor, side: Tensor | None, scale: Tensor | None, *others: 
     launch = _launcher(decode_step, cache, (count, 1 + -(-heads // config.rows)), config, target, *fixed)
 
     def run(data: Tensor, side: Tensor | None, scale: Tensor | None, q: Tensor | None, *rest: Any) -> None:
+        check_overlap((q, *rest))
         launch(data, side, scale, rest[0] if q is None else q, *rest)
 
     return Plan(backends.Dispatch("mla.rope_append", "portable", "decode_step", config), run)
