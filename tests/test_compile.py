@@ -37,10 +37,11 @@ def test_kernels_compile_within_the_targets_limits(builds, name, target):
 
 
 def test_spills_and_shared_memory_are_judged():
-    def judge(target, shared_bytes=0, spilled_bytes=0):
-        return compiling.judge([compiling.Kernel("kernel", shared_bytes, 32, spilled_bytes)], target)
+    def judge(target, shared_bytes=0, spilled_bytes=0, triton="3.6.0"):
+        return compiling.judge([compiling.Kernel("kernel", shared_bytes, 32, spilled_bytes)], target, triton)
 
     assert judge(SM_90, SM_90.shared_bytes, 64) is None
     assert "spills 72 bytes" in judge(SM_90, spilled_bytes=72)
+    assert "spills 264 bytes" in judge(SM_90, spilled_bytes=264, triton="3.9.0")
     assert "shared memory" in judge(GFX942, shared_bytes=65_537)
-    assert compiling.judge([], SM_90) == "no kernel was compiled"
+    assert compiling.judge([], SM_90, "3.6.0") == "no kernel was compiled"

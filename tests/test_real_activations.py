@@ -26,7 +26,10 @@ def activations(tmp_path_factory):
         return given
     pytest.importorskip("transformers")
     file = tmp_path_factory.mktemp("captured") / "activations.safetensors"
-    result = run("capture", file, "--tokens", 150, "--queries", 3, "--layer", 10)
+    try:
+        result = run("capture", file, "--tokens", 150, "--queries", 3, "--layer", 10)
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
     assert result.exit_code == 0, result.output
     return file
 

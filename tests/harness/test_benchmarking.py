@@ -44,6 +44,7 @@ def test_peers_are_checked_and_their_failures_are_not_ours(device):
         assert measured.speedups.keys() == {"right", "wrong"}
         assert measured.floors.keys() == {"read", "copy", "matmul"}
     assert len(builds) == 1
+    assert len(bench.absent_packages) == 1
 
 
 def test_our_wrong_answer_or_exception_is_a_problem(device):

@@ -11,6 +11,7 @@ from fusewright.cli import common
 from fusewright.harness import cases, compiling, environment, results, tables
 from fusewright.harness.benchmarking import Bench
 from fusewright.harness.inputs import BulkInputs
+from fusewright.runtime import backends
 from fusewright.runtime import target as targets
 
 PlotFolder = Annotated[Path | None, typer.Option("--plot", file_okay=False, help="Draw charts into this folder.")]
@@ -51,6 +52,7 @@ def bench(
     if list_only:
         common.list_and_exit(selection)
     with common.user_errors():
+        backends.forced()  # raises if FUSEWRIGHT_BACKEND names none
         if on_gpu and targets.interpreting():
             raise ValueError("kernels cannot be timed while TRITON_INTERPRET is set")
         if json:
@@ -74,6 +76,8 @@ def bench(
     for table in tables.tables(run):
         common.show(table)
     common.say("\n".join([tables.caption(run), *tables.peer_notes(run)]))
+    if bench.absent_packages:
+        common.say(f"Peers that are not installed, and were not timed: {', '.join(sorted(bench.absent_packages))}.")
     if plot:
         _draw(run, plot)
     for case_run in run.measurements:

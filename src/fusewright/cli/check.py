@@ -13,8 +13,10 @@ from fusewright.runtime import backends, checks
 from fusewright.runtime import target as targets
 
 
-def _announce(device: torch.device, target: targets.Target | None) -> None:
-    if target is None:
+def _announce(device: torch.device, target: targets.Target | None, backend: str | None) -> None:
+    if backend == "reference":
+        common.say("Checking the reference backend only.")
+    elif target is None:
         common.say("Triton is not installed: checking the reference backend only.")
     elif target is targets.INTERPRETER:
         reason = "TRITON_INTERPRET is set" if device.type == "cuda" else "No GPU found"
@@ -45,7 +47,7 @@ def check(
     if list_only:
         common.list_and_exit(selection)
     with common.user_errors():
-        if backend:
+        if backend := backend or backends.forced():
             checks.option("--backend", backend, backends.BACKENDS)
         if backend == "hopper":
             with backends.backend(backend):
@@ -55,7 +57,7 @@ def check(
         if record:
             common.require_writable(record)
 
-    _announce(device, target)
+    _announce(device, target, backend)
     runs = [
         (owner.name, case, name)
         for owner, case in selection

@@ -57,6 +57,7 @@ class Bench:
     def __init__(self, inputs: BulkInputs, *, with_peers: bool = True) -> None:
         self._inputs, self._with_peers = inputs, with_peers
         self.working_peers: dict[str, str] = {}  # the package of each peer that has run
+        self.absent_packages: set[str] = set()
         # A peer's failed build can take a minute, so one that fails before it has ever run is not tried again.
         self._broken_peers: dict[str, str] = {}
 
@@ -83,8 +84,10 @@ class Bench:
         stopwatches: dict[Hashable, timing.Stopwatch] = {
             None: timing.stopwatch(workload.ours.calls, case.timer, device)
         }
-        for peer in workload.peers:
-            if self._with_peers and importlib.util.find_spec(peer.package):
+        for peer in workload.peers if self._with_peers else ():
+            if not importlib.util.find_spec(peer.package):
+                self.absent_packages.add(peer.package)
+            else:
                 measurement.peers[peer.name], stopwatch = self._enter(peer, case)
                 if stopwatch:
                     stopwatches[peer.name] = stopwatch

@@ -82,5 +82,6 @@ def matching(items: Sequence[Item], patterns: Sequence[str], name_of: Callable[[
     """The items whose names match any of the shell patterns; all of them if there is none."""
     for pattern in patterns:
         if not any(fnmatchcase(name_of(item), pattern) for item in items):
-            raise ValueError(f"no case matches {pattern!r}; their names are like {name_of(items[0])!r}")
+            hint = f"their names are like {name_of(items[0])!r}" if items else "there is none"
+            raise ValueError(f"no case matches {pattern!r}; {hint}")
     return [item for item in items if any(fnmatchcase(name_of(item), pattern) for pattern in patterns or ["*"])]

@@ -16,7 +16,8 @@ from fusewright.runtime import backends
 from fusewright.runtime.target import GFX942, SM_80, SM_90, SM_100, Target
 
 TARGETS = {str(target): target for target in (SM_90, SM_80, SM_100, GFX942)}
-MOST_SPILLED_BYTES = 64  # on sm_90
+# On sm_90, with the Triton that the kernels are tuned on and with a later one, whose assembler spills more scalars.
+MOST_SPILLED_BYTES, MOST_SPILLED_BYTES_LATER = 64, 256
 MOST_WORKERS = 16
 
 
@@ -41,16 +42,17 @@ class Build:
     problem: str | None = None
 
 
-def judge(kernels: Sequence[Kernel], target: Target) -> str | None:
+def judge(kernels: Sequence[Kernel], target: Target, triton_version: str) -> str | None:
     """What keeps these kernels from running well on the target, or None."""
     problems = [] if kernels else ["no kernel was compiled"]
+    most_spilled = MOST_SPILLED_BYTES if triton_version.startswith("3.6.") else MOST_SPILLED_BYTES_LATER
     for kernel in kernels:
         if kernel.shared_bytes > target.shared_bytes:
             problems.append(
                 f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory of {target.shared_bytes}"
             )
-        if target.is_hopper and (kernel.spilled_bytes or 0) > MOST_SPILLED_BYTES:
-            problems.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes, over {MOST_SPILLED_BYTES}")
+        if target.is_hopper and (kernel.spilled_bytes or 0) > most_spilled:
+            problems.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes, over {most_spilled}")
     return "; ".join(problems) or None
 
 
@@ -60,6 +62,8 @@ def _start_worker() -> None:
 
 
 def _compile(job: Job) -> Build:
+    import triton
+
     from fusewright.runtime.offline import compiling_for
 
     cpu = torch.device("cpu")
@@ -74,7 +78,7 @@ def _compile(job: Job) -> Build:
     except Exception as error:
         return Build(problem=accuracy.describe(error))
     kernels = [Kernel(found.name, found.shared_bytes, found.registers, found.spilled_bytes) for found in compiled]
-    return Build(kernels, judge(kernels, job.target))
+    return Build(kernels, judge(kernels, job.target, triton.__version__))
 
 
 def compile_all(jobs: Sequence[Job], workers: int | None = None, *, run_length: int = 1) -> Iterator[Build]:

@@ -14,6 +14,7 @@ from fusewright.harness.families.mla.decode_checks import SM_SCALE
 from fusewright.harness.inputs import BulkInputs
 from fusewright.mla.reference import attend
 
+STORAGE = ("bf16", "fp8", "fp8_block", "mxfp4")
 PAGE_SIZE = 64
 FP8_SCALE = 6 / 448
 _ROWS_AT_A_TIME = 2**17  # quantising takes several fp32 copies of its input

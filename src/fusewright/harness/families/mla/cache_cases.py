@@ -8,11 +8,10 @@ import torch
 from fusewright import mla
 from fusewright.harness.accuracy import CHAIN, Expected, absolute_error, exactly
 from fusewright.harness.cases import BenchCase, CheckCase, Contender, Trial, Workload
-from fusewright.harness.families.mla.batches import FP8_SCALE, PAGE_SIZE, row_bytes
+from fusewright.harness.families.mla.batches import FP8_SCALE, PAGE_SIZE, STORAGE, row_bytes
 from fusewright.harness.inputs import BulkInputs, Inputs, random_rotations
 from fusewright.mla.rows import reference
 
-STORAGE = ("bf16", "fp8", "fp8_block", "mxfp4")
 LATENT_DIM, ROPE_DIM, WIDTH = 512, 64, 576
 STEP_HEADS = 16
 

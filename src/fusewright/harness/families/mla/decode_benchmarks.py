@@ -9,12 +9,11 @@ import torch
 
 from fusewright import mla
 from fusewright.harness.cases import BenchCase, Ceiling, Contender, Workload
-from fusewright.harness.families.mla.batches import Batch, in_pages, page_counts
+from fusewright.harness.families.mla.batches import STORAGE, Batch, in_pages, page_counts
 from fusewright.harness.families.mla.decode_checks import SM_SCALE, indptr
 from fusewright.harness.families.mla.peers import peers
 from fusewright.harness.inputs import BulkInputs
 
-STORAGE = ("bf16", "fp8", "fp8_block", "mxfp4")
 ADDRESSING = ("paged", "ragged")
 
 

@@ -11,12 +11,12 @@ from fusewright import mla
 from fusewright.harness.accuracy import Expected, absolute_error
 from fusewright.harness.cases import CheckCase, Trial
 from fusewright.harness.inputs import Inputs
+from fusewright.mla.config import HOPPER_WIDTHS
 from fusewright.mla.reference import attend
 from fusewright.runtime.target import Target
 
 STORAGE = ("bf16", "fp16", "fp8", "fp8_block", "mxfp4")
 ADDRESSING = ("dense", "paged", "ragged", "indexed")
-HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 SM_SCALE = 192**-0.5
 
 
