@@ -85,7 +85,5 @@ def load(path: Path) -> Run:
             fields["peers"] = {name: Entry(**entry) for name, entry in stored["peers"].items()}
             run.measurements.append(Measurement(**fields))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} was not written by `fusewright bench --json`: {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"{path} was not written by `fusewright bench --json` ({error})") from error
     return run

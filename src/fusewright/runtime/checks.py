@@ -4,6 +4,7 @@ import numbers
 import os
 from collections.abc import Collection
 
+import numpy
 import torch
 from torch.autograd import forward_ad
 
@@ -59,9 +60,9 @@ def option(name: str, value: object, accepted: Collection[object]) -> None:
 
 
 def integer(name: str, value: object, least: int, most: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, numpy.integer, torch.SymInt)):
         raise TypeError(f"{name} is a {type(value).__name__}; accepted: an int")
-    if least > value or (most is not None and most < value):
+    if value < least or (most is not None and value > most):
         raise ValueError(f"{name} is {value}; accepted: {least} {'or more' if most is None else f'to {most}'}")
 
 
