@@ -56,16 +56,17 @@ class Projection:
 
 @dataclass(frozen=True)
 class Tiling:
-    kernel: str
-    tiles: int  # of 16 rows, for one program
-    warps: int
+    kernel: str  # "portable", "few" or "many"
+    tiles: int  # of 16 rows, for one program; on Hopper, in each of its slabs
+    warps: int  # "few": a multiple of `tiles`, since warps may also split the steps. "many": of each role
     stages: int
+    slabs: int = 1  # gate and up are one each
 
 
 @dataclass(frozen=True)
 class Config:
     jobs: str  # "grouped": listed by the grouping; "routes": route j is job j; "rows": job j is routes j * seats on
-    seats: int  # a multiple of 8, up to 256
+    seats: int  # 1, or a multiple of 8 up to 256
     tilings: tuple[Tiling, ...]  # one for each projection
 
 
@@ -96,7 +97,55 @@ def _portable_tiling(projection: Projection, target: Target) -> Tiling:
     return Tiling("portable", 4, 4, 2 if target.shared_bytes > 100_000 else 1)
 
 
-def choose(routing: Routing, projections: tuple[Projection, ...], target: Target) -> Config:
+def _ceil(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _tile_bytes(projection: Projection, slabs: int) -> int:
+    """Of one tile of each slab, for one step."""
+    sizes = [256 * p.bits + 4096 // p.group_size * p.dtype.itemsize for p in projection.packings]
+    return sum(sizes) * slabs // len(sizes)
+
+
+def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
+    """Aims at a dozen warps or more on each multiprocessor. With less work than that, a deep ring hides the latency."""
+    gated, steps = len(projection.packings) == 2, _ceil(projection.columns, 128)
+    warps_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
+    if warps_each >= (12 if gated else 24):
+        return Tiling("few", 8, 8, 2, 2) if gated else Tiling("few", 4, 4, 3, 2)
+    splits = 4 if warps_each < 6 and steps >= 8 else 2 if steps > 1 else 1
+    slabs = 2 if gated else 1
+    stage_bytes = 4 * _tile_bytes(projection, slabs) + 256 * splits * seats
+    return Tiling("few", 4 // splits, 4, 4 if stage_bytes > 8000 else 6, slabs)
+
+
+def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
+    """Stages fill the shared memory that the results do not need on their way out."""
+    slabs = 2 if len(projection.packings) == 2 or jobs * _ceil(projection.rows, 256) >= target.multiprocessors else 1
+    room = target.shared_bytes - 1024 - 2 * min(seats, 64) * 64 * projection.out_dtype.itemsize
+    return Tiling("many", 8, 4, min(6, room // (8 * _tile_bytes(projection, slabs) + 256 * seats)), slabs)
+
+
+def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], target: Target) -> Config:
+    kind = kind_of_jobs(routing)
+    experts = routing.routes if kind == "routes" else max(1, min(routing.experts, routing.routes))
+    each = routing.routes / max(1, experts)
+    # Grouped routes come in uneven numbers, so their jobs get seats to spare.
+    wanted = int(each + 1.5 * each**0.5) if kind == "grouped" else int(each)
+    seats = 1 if kind != "grouped" and wanted <= 1 else min(128, padded(wanted, 8))
+    blocks = experts * _ceil(projections[0].rows, 128)
+    if blocks * _ceil(wanted, 16) < target.multiprocessors:  # too few items for "many" to fill the chip
+        seats = min(seats, 16)
+    while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
+        seats //= 2
+    tiling = _few_tiling if seats <= 16 else _many_tiling
+    jobs = experts * max(1, _ceil(int(each), seats))
+    return Config(kind, seats, tuple(tiling(projection, seats, jobs, target) for projection in projections))
+
+
+def choose(routing: Routing, projections: tuple[Projection, ...], target: Target, hopper: bool) -> Config:
+    if hopper:
+        return _choose_for_hopper(routing, projections, target)
     jobs = kind_of_jobs(routing)
     crowded = jobs != "routes" and routing.routes > 16 * routing.experts
     seats = 64 if crowded and projections[0].x_dtype != torch.float32 else 16

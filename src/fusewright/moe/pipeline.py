@@ -21,6 +21,10 @@ def projection(
 
     The first projection of a call must await its inputs before it admits the next kernel.
     """
+    if tiling.kernel != "portable":
+        from fusewright.moe import hopper
+
+        return hopper.projection(spec, routing, config, tiling, target, device)
     return portable.projection(spec, routing, config, tiling, target, device)
 
 

@@ -67,12 +67,18 @@ def _with_index_checks(run: Callable[..., Tensor], routing: Routing) -> Callable
     return checked if routing.indexed else run
 
 
+def _hopper_obstacle(spec: Projection) -> str | None:
+    """Gradients have one kernel for every GPU."""
+    served = spec.transposed or spec.x_dtype in checks.HALF_DTYPES
+    return None if served else f"x has dtype {spec.x_dtype}; accepted: torch.bfloat16, torch.float16"
+
+
 def _plan(
     operator: str, tensors: Sequence[Any], routing: Routing, specs: tuple[Projection, ...],
     by_reference: Callable[..., Tensor],
 ) -> Plan:  # fmt: skip
     x, _, weights, *_ = tensors
-    backend = backends.select(operator, x.device, tuned=False)
+    backend = backends.select(operator, x.device, tuned=not specs[0].transposed, obstacle=_hopper_obstacle(specs[0]))
     if backend == "reference":
         return Plan(backends.Dispatch(operator, backend, "reference"), _with_index_checks(by_reference, routing))
 
@@ -80,7 +86,7 @@ def _plan(
 
     target = target_of(x.device)
     assert target is not None
-    config = choose(routing, specs, target)
+    config = choose(routing, specs, target, backend == "hopper")
     run = make_pipeline(routing, specs, config, None if weights is None else x.dtype, target, x.device)
     dispatch = backends.Dispatch(operator, backend, config.tilings[0].kernel, config)
     return Plan(dispatch, _with_index_checks(_with_copies(run, tensors), routing))

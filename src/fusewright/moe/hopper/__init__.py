@@ -1,0 +1,36 @@
+"""The projection kernels for sm_90, in Gluon. Importing this needs Triton."""
+
+import torch
+
+from fusewright.moe import layout
+from fusewright.moe.config import Config, Projection, Routing, Tiling, job_count
+from fusewright.moe.hopper.entry import Spec, project
+from fusewright.moe.hopper.few import project_few
+from fusewright.moe.hopper.many import project_many
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.target import Target
+
+
+def projection(
+    spec: Projection, routing: Routing, config: Config, tiling: Tiling, target: Target, device: torch.device
+) -> Launch:
+    gated, many = spec.activation is not None, tiling.kernel == "many"
+    packings = spec.packings if gated else spec.packings * tiling.slabs
+    block_rows = layout.TILE * tiling.tiles * (1 if gated else tiling.slabs)
+    items = job_count(routing, config) * -(-spec.rows // block_rows)
+    compiled_for = Spec(
+        bits=tuple(packing.bits for packing in packings),
+        groups=tuple(layout.STEP // packing.group_size for packing in packings),
+        activation=spec.activation,
+        jobs=config.jobs,
+        seats=config.seats,
+        tiles=tiling.tiles,
+        stages=tiling.stages,
+        second=not gated and len(config.tilings) > 1,
+    ).wrapped()
+    return Launch(
+        project, device, (min(items, target.multiprocessors) if many else items,),
+        routing.routes, routing.known_ids, routing.experts, spec.fanout, items, spec.x_stride, spec.rows, spec.columns,
+        compiled_for, project_many if many else project_few,
+        num_warps=tiling.warps, launch_pdl=True, **(dict(maxnreg=168) if many else {}),
+    )  # fmt: skip

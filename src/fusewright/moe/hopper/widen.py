@@ -1,0 +1,153 @@
+"""Turns a warp's packed tile into 16-bit operands in its registers, moving nothing between threads.
+
+One logic instruction puts two codes into the significands of two numbers, which then hold code + offset exactly.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fusewright.formats.device import decode_e8m0
+
+
+@gluon.constexpr_function
+def _significand(dtype):
+    return 7 if dtype.is_bf16() else 10
+
+
+@gluon.constexpr_function
+def _place(bits, lower, dtype):
+    """Where two codes fit a significand, one shift serves two pairs, and the lower row's stays above the other.
+
+    The narrowest codes lie near the top, since an offset far above them would cost the sums their precision.
+    """
+    lowest = _significand(dtype) - 7 if bits <= 2 else 0
+    return lowest + (bits * lower if 2 * bits <= _significand(dtype) else 0)
+
+
+@gluon.constexpr_function
+def _offset(bits, lower, dtype):
+    return -128.0 if bits > _significand(dtype) else float(1 << _significand(dtype) - _place(bits, lower, dtype))
+
+
+@gluon.constexpr_function
+def _twice(half):
+    """As an int32 with `half` in both its halves."""
+    return half * 0x10001 - (half >> 15 << 32)
+
+
+@gluon.constexpr_function
+def _run(first, count):
+    """A mask of `count` bits in each half. Those below bit 0 are dropped."""
+    return _twice((1 << first + count) - (1 << max(first, 0)))
+
+
+@gluon.constexpr_function
+def _power(exponent, dtype):
+    return _twice(exponent + (127 if dtype.is_bf16() else 15) << _significand(dtype))
+
+
+@gluon.constexpr_function
+def paired(template, dtype):
+    """PTX with the type of a pair of `dtype` for each #."""
+    return template.replace("#", "bf16x2" if dtype.is_bf16() else "f16x2")
+
+
+@gluon.jit
+def _moved(word, SOURCE: gl.constexpr, TARGET: gl.constexpr):
+    if SOURCE >= TARGET:
+        return word >> (SOURCE - TARGET)
+    else:
+        return word << (TARGET - SOURCE)
+
+
+@gluon.jit
+def _apply(ASM: gl.constexpr, first, second, third):
+    return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [first, second, third], gl.int32, True, 1)
+
+
+@gluon.jit
+def _field(words, PAIR: gl.constexpr, PLACE: gl.constexpr):
+    """A word with the pair's codes at bit PLACE of its halves, among other bits."""
+    BITS: gl.constexpr = len(words)
+    WHOLE: gl.constexpr = 16 // BITS
+    SPARE: gl.constexpr = 16 % BITS
+    if PAIR < BITS * WHOLE:
+        return _moved(words[PAIR // WHOLE], PAIR % WHOLE * BITS, PLACE)
+    else:
+        START: gl.constexpr = (PAIR - BITS * WHOLE) * BITS  # in the stream of the words' spare bits
+        field = 0
+        for word in gl.static_range(START // SPARE, (START + BITS - 1) // SPARE + 1):
+            moved = _moved(words[word], 16 - SPARE, PLACE + word * SPARE - START)
+            field |= moved & _run(PLACE + word * SPARE - START, SPARE)
+        return field
+
+
+@gluon.jit
+def _affine_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
+    BITS: gl.constexpr = len(words)
+    PLACE: gl.constexpr = _place(BITS, PAIR % 2, DTYPE)
+    BASE: gl.constexpr = _power(_significand(DTYPE) - PLACE, DTYPE)
+    MASK: gl.constexpr = _run(PLACE, min(BITS, _significand(DTYPE)))
+    field = _field(words, PAIR, PLACE)
+    pair = _apply("lop3.b32 $0, $1, $2, $3, 0xEA;", field, MASK, BASE)  # field & MASK | BASE
+    if BITS > _significand(DTYPE):  # bf16 lacks room for the eighth bit, so that decides between taking 128 and 256 off
+        taken = _apply("lop3.b32 $0, $1, $2, $3, 0xAE;", field, _run(7, 1), BASE)  # ~field & bit 7 | BASE
+        pair = _apply("sub.bf16x2 $0, $1, $2;", pair, taken, 0)
+    return pair
+
+
+@gluon.jit
+def _mxfp4_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
+    """In the sign and the lowest exponent bits, a code means its value over the largest power of two but one."""
+    signs = _field(words, PAIR, 12) & _run(15, 1)
+    small = _field(words, PAIR, _significand(DTYPE) - 1) & _run(_significand(DTYPE) - 1, 3) | signs
+    return _apply(paired("mul.# $0, $1, $2;", DTYPE), small, _power(126 if DTYPE.is_bf16() else 14, DTYPE), 0)
+
+
+@gluon.jit
+def widen(words, PART: gl.constexpr, PARTS: gl.constexpr, MXFP4: gl.constexpr, DTYPE: gl.constexpr):
+    """One of PARTS runs of a half's columns, as [warps, 16, 64 / PARTS]. Codes have their row's offset added."""
+    COUNT: gl.constexpr = 16 // PARTS
+    WARPS: gl.constexpr = words[0].shape[0]
+    pairs = ()
+    for index in gl.static_range(PART * COUNT, (PART + 1) * COUNT):
+        pairs += (_mxfp4_pair(words, index, DTYPE) if MXFP4 else _affine_pair(words, index, DTYPE),)
+    for _level in gl.static_range(4 if PARTS == 1 else 3):
+        joined = ()
+        for first in gl.static_range(len(pairs) // 2):
+            joined += (gl.join(pairs[first], pairs[first + len(pairs) // 2]),)
+        pairs = joined
+    # The axis joined last lies in neighbouring registers, so each word is read as its two members.
+    tile = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [gl.join(pairs[0], pairs[0])], gl.int16, True, 2)
+    # (warp, quad, lane, octet, lower, member) becomes (warp, lower, quad, octet, lane, member).
+    tile = tile.reshape([WARPS, 8, 4, COUNT // 2, 2, 2]).permute((0, 4, 1, 3, 2, 5))
+    return tile.reshape([WARPS, 16, 4 * COUNT]).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def _pick(stack, INDEX: gl.constexpr):
+    """stack[:, :, INDEX], where each thread holds all of the last axis."""
+    COUNT: gl.constexpr = stack.shape[2]
+    if COUNT == 1:
+        return stack.reshape(stack.shape[:2])
+    else:
+        halves = gl.split(stack.reshape([stack.shape[0], stack.shape[1], COUNT // 2, 2]))
+        return _pick(halves[INDEX % 2], INDEX // 2)
+
+
+@gluon.jit
+def group_factors(factors, GROUP: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr):
+    """Each row's scale and bias in one group of the step, and the offset of its widened codes: fp32 [warps, 16]."""
+    WARPS: gl.constexpr = factors.shape[0]
+    PARTS: gl.constexpr = 1 if factors.dtype.is_uint8() else 2
+    stack = factors.reshape([WARPS, 8, factors.shape[1] // (16 * PARTS), 2, PARTS]).permute((0, 3, 1, 2, 4))
+    stack = stack.reshape([WARPS, 16, factors.shape[1] // 16])
+    if PARTS == 1:
+        scale = decode_e8m0(_pick(stack, GROUP))
+        return scale, gl.zeros_like(scale), gl.zeros_like(scale)
+    else:
+        scale = _pick(stack, 2 * GROUP).to(gl.float32)
+        bias = gl.convert_layout(_pick(stack, 2 * GROUP + 1).to(gl.float32), scale.type.layout, assert_trivial=True)
+        rows = gl.arange(0, 16, gl.SliceLayout(0, scale.type.layout))[None, :]
+        offset = gl.where(rows < 8, _offset(BITS, 0, DTYPE), _offset(BITS, 1, DTYPE))
+        return scale, bias, offset.broadcast_to(scale.shape)
