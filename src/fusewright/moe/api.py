@@ -22,13 +22,11 @@ def _autocast(x: Tensor) -> Tensor:
 
 
 def _is_tracked(x: Tensor, weights: Tensor | None, **biases: Tensor | None) -> bool:
-    checks.optional_tensors(**biases)
-    if not torch.is_grad_enabled():
-        return False
-    for name, bias in biases.items():
-        if bias is not None and bias.requires_grad:
-            raise ValueError(f"there is no backward for {name}; detach it or call under torch.no_grad()")
-    return x.requires_grad or (weights is not None and weights.requires_grad)
+    given = {name: bias for name, bias in biases.items() if bias is not None}
+    if given:
+        checks.tensors(**given)
+        checks.no_gradients("a product with packed weights", **given)
+    return torch.is_grad_enabled() and (x.requires_grad or (weights is not None and weights.requires_grad))
 
 
 def _product(

@@ -1,0 +1,69 @@
+"""What `fusewright check moe` and `fusewright compile moe` run."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from fusewright.formats.affine import BITS, GROUP_SIZES
+from fusewright.harness.cases import CheckCase, Trial
+from fusewright.harness.families.moe.trials import MXFP4, Format, Layer, LookUp, Product, Router
+from fusewright.harness.inputs import Inputs
+from fusewright.moe.reference import ACTIVATIONS
+from fusewright.moe.routing.reference import Rule
+from fusewright.runtime.target import Target
+
+FP16, FP32 = torch.float16, torch.float32
+FORMATS = [*itertools.starmap(Format, itertools.product(BITS, GROUP_SIZES)), MXFP4]
+ROUTERS = {
+    "qwen3": Router(128, Rule(8)),
+    "qwen3-next": Router(512, Rule(10)),
+    "granite": Router(32, Rule(8, "top_k_softmax"), FP32),
+    "deepseek-v2": Router(160, Rule(6, "softmax", False, 8, 3, "max", 16.0), FP32),
+    "deepseek-v3": Router(256, Rule(8, "sigmoid", True, 8, 4, "top_2", 2.5), FP32, biased=True),
+}
+
+
+def _case(name: str, build: Callable[[Inputs], Trial]) -> CheckCase:
+    """A name begins with the operator's, after any "config/"."""
+    return CheckCase(name, "moe." + name.removeprefix("config/").split("/")[0], build, tuned=False)
+
+
+CHECKS = [
+    _case("linear/4-bit/1-token", Product(tokens=1)),
+    _case("linear/1-bit/fp16", Product(Format(1, 128, FP16), dtype=FP16, biased=True)),
+    _case("linear/5-bit/ragged", Product(Format(5, 32), tokens=67, rows=41, columns=160)),
+    _case("indexed_linear/3-bit/gradient", Product(Format(3), tokens=19, experts=2, columns=128, backward=True)),
+    _case("indexed_linear/mxfp4/mapped", Product(MXFP4, tokens=9, experts=3, rows=48, biased=True, mapped=True)),
+    _case("indexed_mlp/2-bit/gelu", Layer((Format(2),) * 3, top_k=None, activation="gelu")),
+    _case("experts/4-bit/1-token", Layer(tokens=1, top_k=3, experts=8)),
+    _case("experts/4-bit/crowded", Layer(tokens=70, experts=2)),
+    _case("experts/mixed/fp16", Layer((Format(6, 32), Format(8, 128, FP32), Format(3, 32)), inner=96, dtype=FP16)),
+    _case("experts/mxfp4/gpt-oss", Layer((MXFP4,) * 3, activation="clamped_swiglu", biased=True, mapped=True)),
+    _case("experts/fp32/gelu_tanh", Layer(tokens=3, experts=2, hidden=64, dtype=FP32, activation="gelu_tanh")),
+    _case("experts/4-bit/gradient", Layer(experts=2, biased=True, backward=True)),
+    *(_case(f"route/{name}", router) for name, router in ROUTERS.items()),
+    _case("embedding/6-bit", LookUp(Format(6))),
+]
+
+
+def configs(target: Target) -> list[CheckCase]:
+    """Every format with each kind of job and count of seats. Dtypes and activations take turns among them."""
+    cases = []
+    dtypes, activations = itertools.cycle((torch.bfloat16, FP16)), itertools.cycle(ACTIVATIONS)
+    for format in FORMATS:
+        for tokens in (1, 9, 70):
+            layer = Layer((format,) * 3, tokens, 2, 3, 256, 128, next(dtypes), next(activations))
+            cases.append(_case(f"config/experts/{format}/{tokens}-tokens", layer))
+        for tokens, dtype in (3, next(dtypes)), (70, next(dtypes)):
+            product = Product(format, tokens, dtype=dtype, backward=True)
+            cases.append(_case(f"config/linear/{format}/{tokens}-tokens", product))
+        cases.append(_case(f"config/experts/{format}/fp32", Layer((format,) * 3, inner=128, dtype=FP32, backward=True)))
+        cases.append(_case(f"config/embedding/{format}", LookUp(format)))
+    # Each size of the one-launch grouping, and the three launches beyond it.
+    for routes, experts in (128, 512), (256, 8), (512, 128), (1024, 512), (2048, 64), (2049, 130):
+        product = Product(tokens=routes, experts=experts, rows=64, columns=64, mapped=routes % 512 != 0)
+        cases.append(_case(f"config/indexed_linear/{routes}-routes", product))
+    for dtype in (FP16, FP32):
+        cases.append(_case(f"config/route/1024-experts/{dtype}".replace("torch.", ""), Router(1024, Rule(16), dtype)))
+    return cases

@@ -1,0 +1,151 @@
+"""Humming and `torch._grouped_mm`, on the same weights as ours. Each supplies a layer's two products."""
+
+import copy
+import itertools
+import json
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.harness import accuracy, checking, timing
+from fusewright.harness.cases import Contender
+from fusewright.harness.families.moe.batches import Batch, latest
+from fusewright.harness.inputs import BulkInputs
+
+LAYOUTS = "indexed", "grouped_contiguous"
+
+
+def _dense_layer(inputs: BulkInputs, matrices: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    gate, up, down = (matrix.dequantize(torch.bfloat16) for matrix in matrices)
+    return torch.cat([gate, up], 1), down
+
+
+def grouped_mm(batch: Batch) -> Contender:
+    from fusewright.harness.families.moe.glue import Glue
+
+    glue, layer = Glue(batch), latest(batch.inputs, _dense_layer, batch.matrices)
+    ends = glue.offsets[1:].clone()
+
+    def run(gate_up: Tensor, down: Tensor) -> Tensor:
+        inner = glue.activate(torch._grouped_mm(glue.sorted_rows(), gate_up.mT, offs=ends))
+        return glue.combine(torch._grouped_mm(inner, down.mT, offs=ends), is_sorted=True)
+
+    layers = batch.rotation(layer, sum(matrix.nbytes for matrix in layer), copy.deepcopy)
+    return batch.contender([partial(run, *layer) for layer in layers])
+
+
+def _humming_layer(inputs: BulkInputs, matrices: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Humming packs codes as MLX does, and its weights are (code - zero point) * scale."""
+    from humming.layer import HummingLayer
+
+    products = []
+    for stack in matrices[:2], matrices[2:]:
+        parts = [(words.view(torch.int32), *factors) for words, *factors in (matrix.to_mlx() for matrix in stack)]
+        words, scales, biases = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+        (experts, _, columns), bits, group_size = stack[0].shape, stack[0].bits, stack[0].group_size
+        packing = dict(dtype=f"uint{bits}", group_size=group_size, has_zero_point=True, is_fp_zero_point=True)
+        shape = dict(shape_n=words.shape[1], shape_k=columns, num_experts=experts)
+        product = HummingLayer(**shape, torch_dtype=torch.bfloat16, weight_config=packing).to(inputs.device)
+        product.load_from_tensors(dict(weight=words, weight_scale=scales, zero_point=-biases / scales))
+        product.transform()
+        products.append(product)
+    return tuple(products)
+
+
+def _with_own_weights(layer: tuple[Any, ...]) -> tuple[Any, ...]:
+    twins = tuple(map(copy.copy, layer))
+    for twin in twins:
+        twin._parameters = copy.deepcopy(twin._parameters)
+    return twins
+
+
+def _tuning(product: Any, routes: int, layout: str) -> dict[str, Any]:
+    from humming.tune import get_heuristics_config
+
+    return get_heuristics_config(product.humming_config, shape_m=routes, gemm_type=layout)
+
+
+def _options(product: Any, routes: int, layout: str) -> dict[str, str]:
+    tuning = _tuning(product, routes, layout)
+    return dict(compute_config=json.dumps({"gemm_type": layout}), tuning_config=json.dumps(tuning))
+
+
+def _compile_humming(layer: tuple[Any, ...], route_counts: list[int]) -> None:
+    """A config takes seconds, so all are built at once. One that fails will fail again when it is called."""
+    from humming.kernel.humming import HummingKernel
+
+    builds = {
+        (product.humming_config.to_str(), *_options(product, routes, layout).values())
+        for product, routes, layout in itertools.product(layer, route_counts, LAYOUTS)
+    }
+    with ThreadPoolExecutor(16) as pool:
+        for shape, compute, tuning in builds:
+            pool.submit(HummingKernel.prepare_kernels, shape, compute, tuning, layer[0].weight.device)
+
+
+def _humming_run(batch: Batch, layer: tuple[Any, ...], layout: str) -> Callable[..., Tensor]:
+    from fusewright.harness.families.moe.glue import Glue
+
+    glue, (_, top_k, hidden, inner) = Glue(batch), batch.shape
+    first, second = (dict(_options(product, glue.routes, layout), valid_shape_m=glue.routes) for product in layer)
+    if layout == "grouped_contiguous":
+
+        def contiguous(gate_up: Any, down: Any) -> Tensor:
+            both = gate_up(glue.sorted_rows(), outputs=glue.empty(2 * inner), expert_layout=glue.offsets, **first)
+            parts = down(glue.activate(both), outputs=glue.empty(hidden), expert_layout=glue.offsets, **second)
+            return glue.combine(parts, is_sorted=True)
+
+        return contiguous
+
+    # Its blocks are our jobs. It reads the -1 of an empty seat as unsigned, and skips it like any row past the end.
+    seats = [_tuning(product, glue.routes, layout)["block_shape"][0] for product in layer]
+    groupers = {size: (glue.grouper(size), (glue.counts + -glue.counts % size).sum().int()) for size in seats}
+
+    def indexed(gate_up: Any, down: Any) -> Tensor:
+        lists = {
+            size: dict(
+                zip(("expert_ids", "sorted_ids"), map(torch.flatten, group()), strict=True), num_tokens_padded=used
+            )
+            for size, (group, used) in groupers.items()
+        }
+        both = gate_up(batch.x, outputs=glue.empty(2 * inner), top_k=top_k, **lists[seats[0]], **first)
+        parts = down(glue.activate(both), outputs=glue.empty(hidden), top_k=1, **lists[seats[1]], **second)
+        return glue.combine(parts, is_sorted=False)
+
+    return indexed
+
+
+def _fastest(builders: list[Callable[[], Contender]], device: torch.device) -> Contender:
+    """Among those that run. A right one goes before any that is wrong."""
+    contenders, wrong, problems = [], [], []
+    for build in builders:
+        try:
+            contender = build()
+            wrong.append(checking.attempt(contender.trial)[1].problem is not None)
+            contenders.append(contender)
+        except Exception as error:
+            problems.append(accuracy.describe(error))
+    if not contenders:
+        raise RuntimeError("\n".join(problems))
+    stopwatches = {index: timing.stopwatch(entry.calls, "graph", device) for index, entry in enumerate(contenders)}
+    times = timing.in_turns(stopwatches, 3)
+    return contenders[min(times, key=lambda index: (wrong[index], statistics.median(times[index])))]
+
+
+def humming(batch: Batch, token_counts: tuple[int, ...]) -> Contender:
+    """At the faster of its two layouts."""
+    layer = latest(batch.inputs, _humming_layer, batch.matrices)
+    _compile_humming(layer, [tokens * batch.shape.top_k for tokens in token_counts])
+
+    layers = batch.rotation(layer, sum(matrix.nbytes for matrix in batch.matrices), _with_own_weights)
+
+    def build(layout: str) -> Contender:
+        run = _humming_run(batch, layer, layout)
+        return batch.contender([partial(run, *layer) for layer in layers])
+
+    return _fastest([partial(build, layout) for layout in LAYOUTS], batch.x.device)
