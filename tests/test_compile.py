@@ -19,6 +19,10 @@ PORTABLE = [
     "mla/gather/fp8",
     "mla/rope_append/fp8_block",
     "mla/merge/bf16",
+    "moe/experts/4-bit/gradient",
+    "moe/experts/mxfp4/gpt-oss",
+    "moe/route/deepseek-v3",
+    "moe/embedding/6-bit",
     "rope/ixformer/mla_rope",
     "rope/ixformer/minicpm3_fused_copy_kv",
 ]

@@ -91,7 +91,7 @@ def test_bench_writes_results_that_report_shows(tmp_path, device):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["check", "nonsense"], "accepted: 'mla', 'rope'"),
+        (["check", "nonsense"], "accepted: 'mla', 'moe', 'rope'"),
         (["check", "-k", "nonsense"], "no case matches 'nonsense'"),
         (["check", "--backend", "nonsense"], "accepted: 'hopper'"),
         (["check", "--against", "absent.json"], "absent.json"),
