@@ -63,7 +63,7 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     Each group takes the factors with the least squared error among MLX's own, those that span its range, and
     least-squares fits. All are judged as they will be stored, so no group comes out worse than MLX makes it.
     """
-    groups, top = values.float().unflatten(-1, (-1, group_size)), 2**bits - 1
+    groups, top = values.float().contiguous().unflatten(-1, (-1, group_size)), 2**bits - 1
 
     def judged(scales: Tensor, biases: Tensor) -> tuple[Tensor, ...]:
         scales, biases = scales.to(values.dtype).float(), biases.to(values.dtype).float()
@@ -75,6 +75,8 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
 
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     best = better(judged(*_exact_zero(low, high, top)), judged((high - low) / top, low))
+    if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
+        best = better(best, judged(*_least_squares(groups, (groups > groups.mean(-1, keepdim=True)).float())))
     for _ in range(REFITS):
         best = better(best, judged(*_least_squares(groups, _nearest_codes(groups, best[0], best[1], top))))
     scales, biases, _ = best

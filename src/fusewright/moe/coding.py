@@ -16,7 +16,7 @@ def decode(codes: Tensor, factors: Tensor) -> Tensor:
 
 def _encode_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Each block takes the best of three neighbouring scales, among which are those that other encoders pick."""
-    blocks = values.float().unflatten(-1, (-1, mxfp4.BLOCK))
+    blocks = values.float().contiguous().unflatten(-1, (-1, mxfp4.BLOCK))
     usual = mxfp4.encode_e8m0(values.unflatten(-1, (-1, mxfp4.BLOCK)).abs().amax(-1, keepdim=True))
 
     def nearest_codes(scales: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class _Packed(nn.Module):
             held = getattr(self, name)
             if assign or held.is_meta:
                 setattr(self, name, new)
-            elif (held.shape, held.dtype) == (new.shape, new.dtype):
+            elif (held.shape, held.dtype) == (new.shape, new.dtype) and held.stride(0):  # not a placeholder
                 held.copy_(new)  # a captured graph stays right
             else:
                 setattr(self, name, new.to(held.device))

@@ -33,6 +33,11 @@ def _as_table(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.dim() == 3 else tensor.detach()[None]
 
 
+def _repeated_zeros(like: Tensor, device: torch.device | str | None) -> Tensor:
+    tile = torch.zeros(like.shape[3:], dtype=like.dtype, device=device)
+    return tile.as_strided(like.shape, (0, 0, 0, *tile.stride()))
+
+
 class PackedWeight:
     """Weights [N, K] or [E, N, K] in one of MLX's quantised formats, rearranged once for the kernels.
 
@@ -122,9 +127,9 @@ class PackedWeight:
         cls, shape: tuple[int, ...], bits: int = 4, group_size: int | None = None, *, mode: str = "affine",
         dtype: torch.dtype = torch.bfloat16, device: torch.device | str | None = None,
     ) -> "PackedWeight":  # fmt: skip
-        """For a module that will load a state dict. `dtype` is that of affine scales and biases."""
+        """A placeholder that takes no memory, for modules that will load state dicts. `dtype` is the scales'."""
         hollow = cls.quantize(torch.empty(shape, dtype=dtype, device="meta"), bits, group_size, mode=mode)
-        codes, factors = (torch.zeros(t.shape, dtype=t.dtype, device=device) for t in (hollow.codes, hollow.factors))
+        codes, factors = (_repeated_zeros(like, device) for like in (hollow.codes, hollow.factors))
         return cls(codes, factors, shape)
 
     @property

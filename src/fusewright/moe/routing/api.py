@@ -55,7 +55,9 @@ def route(
     checks.number("scale", scale)
     operator = _tracked_route if logits.requires_grad and torch.is_grad_enabled() else _route
     bias = bias.detach() if bias is not None and bias.requires_grad else bias
-    return operator(logits, bias, top_k, scoring, bool(renormalize), groups, top_groups, group_score, float(scale))
+    options = top_k, scoring, bool(renormalize), groups, top_groups, group_score, float(scale)
+    weights, expert_ids = operator(logits, bias, *options)
+    return expert_ids, weights
 
 
 def _check(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:
@@ -77,7 +79,7 @@ def _check(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:
 
 def _allocate(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], top_k
-    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
 def _plan(logits: Tensor, bias: Tensor | None, *options: Any) -> Plan:
@@ -85,7 +87,7 @@ def _plan(logits: Tensor, bias: Tensor | None, *options: Any) -> Plan:
     _check(logits, bias, rule)
     if backends.select("moe.route", logits.device) == "reference":
         dispatch = backends.Dispatch("moe.route", "reference", "reference")
-        return Plan(dispatch, lambda logits, bias: reference.route(logits, bias, rule))
+        return Plan(dispatch, lambda logits, bias: reference.route(logits, bias, rule)[::-1])
 
     from fusewright.moe.routing.portable import routing
 
@@ -108,10 +110,10 @@ def _fake(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, T
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.rule = Rule(*inputs[2:])
-    ctx.save_for_backward(inputs[0], output[0])
+    ctx.save_for_backward(inputs[0], output[1])
 
 
-def _backward(ctx: Any, _: Tensor | None, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     (logits, ids), rule = ctx.saved_tensors, ctx.rule
     shares = reference.weigh(logits, ids, rule._replace(scale=1.0))
     to_chosen = gradient * rule.scale * shares  # with respect to the logarithm of each score
@@ -127,7 +129,8 @@ def _backward(ctx: Any, _: Tensor | None, gradient: Tensor) -> tuple[Tensor | No
 
 
 _plans = Planner(_plan)
-# Two operators, so that calls which need no gradient do not pass through an autograd kernel.
+# Two operators, so that calls which need no gradient do not pass through an autograd kernel. They return the
+# weights before the ids, since `opcheck` cannot take an integer as the first output of one with a backward.
 _route, _tracked_route = (
     library.define(
         f"{name}(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, int groups, int top_groups,"

@@ -53,7 +53,7 @@ def keep_best_groups(keys, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP
 
 @triton.jit(do_not_specialize=["scale"])
 def route_tokens(
-    logits, bias, ids, weights, token_stride, expert_stride, bias_stride, scale,
+    logits, bias, weights, ids, token_stride, expert_stride, bias_stride, scale,
     TOP_K: tl.constexpr, CHOICES: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr,
     RANKS_SCORES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, ALL_GROUPS: tl.constexpr, SPAN: tl.constexpr,
     TOP_GROUPS: tl.constexpr, GROUP_SCORE: tl.constexpr, OVERLAP: tl.constexpr,
