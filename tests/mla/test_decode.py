@@ -24,7 +24,9 @@ def test_other_widths(backend, batch, format, latent, rope, heads):
     requests.check(requests.decode(*requests.paged(64)))
 
 
-@pytest.mark.parametrize(("format", "latent", "rope"), [("native", 24, 8), ("fp8", 200, 136), ("mxfp4", 96, 32)])
+@pytest.mark.parametrize(
+    ("format", "latent", "rope"), [("native", 24, 8), ("fp8", 200, 136), ("mxfp4", 96, 32), ("mxfp4", 640, 64)]
+)
 def test_widths_that_hopper_lacks(batch, single_kernel_backend, format, latent, rope):
     requests = batch([70, 5], format, latent=latent, rope=rope)
     requests.check(requests.decode(requests.dense()))

@@ -59,7 +59,9 @@ def _load_keys(
         keys = _load_chunk(rows.to(call.tensors.data.dtype), live, stride, FIRST, WIDTH, COLUMNS)
     elif FORMAT == "mxfp4":
         codes = _load_chunk(rows, live, stride, FIRST // 2, WIDTH // 2, COLUMNS // 2)
-        blocks = decode_e2m1(tl.join(codes, codes >> 4)).reshape(SPEC.tokens, WIDTH // 32, 32)
+        # Not by `tl.join`: after one, Triton lays operands out for sums of 32 terms, and gets those of 16 wrong.
+        nibbles = codes[:, :, None] >> (4 * tl.arange(0, 2)).to(tl.uint8)[None, None, :]
+        blocks = decode_e2m1(nibbles).reshape(SPEC.tokens, WIDTH // 32, 32)
         exponents = _load_chunk(scales, live, call.strides.scale_column, FIRST // 32, WIDTH // 32, COLUMNS // 32)
         keys = (blocks * decode_e8m0(exponents)[:, :, None]).to(tl.bfloat16).reshape(SPEC.tokens, WIDTH)
     elif FORMAT == "bf16_bytes":  # which may be unaligned
