@@ -108,15 +108,17 @@ def _tile_bytes(projection: Projection, slabs: int) -> int:
 
 
 def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
-    """Aims at a dozen warps or more on each multiprocessor. With less work than that, a deep ring hides the latency."""
-    gated, steps = len(projection.packings) == 2, _ceil(projection.columns, 128)
-    warps_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
-    if warps_each >= (12 if gated else 24):
-        return Tiling("few", 8, 8, 2, 2) if gated else Tiling("few", 4, 4, 3, 2)
-    splits = 4 if warps_each < 6 and steps >= 8 else 2 if steps > 1 else 1
-    slabs = 2 if gated else 1
-    stage_bytes = 4 * _tile_bytes(projection, slabs) + 256 * splits * seats
-    return Tiling("few", 4 // splits, 4, 4 if stage_bytes > 8000 else 6, slabs)
+    """With few tiles for each multiprocessor, warps split the steps and deeper rings hide the latency."""
+    tiles_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
+    if len(projection.packings) == 2:
+        if tiles_each >= 12:
+            return Tiling("few", 2, 2, 3, 2)
+        return Tiling("few", 2 if tiles_each >= 6 else 1, 4, 2, 2)
+    if tiles_each >= 24:
+        return Tiling("few", 4, 4, 2 if projection.packings[0].bits <= 2 else 3, 2)
+    if projection.columns <= 1024:
+        return Tiling("few", 4, 4, 6)
+    return Tiling("few", 1, 4, 4, 2 if tiles_each >= 3 else 1)
 
 
 def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
@@ -132,12 +134,17 @@ def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], ta
     each = routing.routes / max(1, experts)
     # Grouped routes come in uneven numbers, so their jobs get seats to spare.
     wanted = int(each + 1.5 * each**0.5) if kind == "grouped" else int(each)
-    seats = 1 if kind != "grouped" and wanted <= 1 else min(128, padded(wanted, 8))
     blocks = experts * _ceil(projections[0].rows, 128)
-    if blocks * _ceil(wanted, 16) < target.multiprocessors:  # too few items for "many" to fill the chip
-        seats = min(seats, 16)
-    while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
-        seats //= 2
+    if wanted <= 1 and kind != "grouped":
+        seats = 1
+    elif each <= 8:
+        seats = 8
+    elif blocks * _ceil(wanted, 16) < target.multiprocessors:  # too few items for "many" to fill the chip
+        seats = 16
+    else:
+        seats = min(128, padded(wanted, 32))
+        while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
+            seats //= 2
     tiling = _few_tiling if seats <= 16 else _many_tiling
     jobs = experts * max(1, _ceil(int(each), seats))
     return Config(kind, seats, tuple(tiling(projection, seats, jobs, target) for projection in projections))

@@ -26,7 +26,8 @@ ROUTERS = {
 
 def _case(name: str, build: Callable[[Inputs], Trial]) -> CheckCase:
     """A name begins with the operator's, after any "config/"."""
-    return CheckCase(name, "moe." + name.removeprefix("config/").split("/")[0], build, tuned=False)
+    tuned = isinstance(build, Product | Layer) and build.dtype != FP32
+    return CheckCase(name, "moe." + name.removeprefix("config/").split("/")[0], build, tuned)
 
 
 CHECKS = [
@@ -47,9 +48,32 @@ CHECKS = [
 ]
 
 
+def hopper_configs() -> list[CheckCase]:
+    """Every tiling on sm_90, and every width in both kernels. No size is a whole number of slabs or steps."""
+    layers = {
+        "1-seat/split": Layer((Format(3, 32),) * 3, 1, 2, 8, 1056, 1056),
+        "1-seat/half-split": Layer((Format(5, 32, FP16),) * 3, 2, 8, 64, 160, 928, FP16),
+        "8-seats": Layer((Format(2, 32),) * 3, 90, 4, 64, 864, 416, activation="gelu"),
+        "16-seats": Layer((Format(8, 32), Format(1, 32), Format(6, 32)), 50, 2, 4, 160, 160, biased=True),
+        "32-seats": Layer((MXFP4,) * 3, 250, 4, 64, 160, 288, FP16, "clamped_swiglu", biased=True, mapped=True),
+        "64-seats": Layer((Format(3, 32), Format(4, 32), Format(5, 32, FP32)), 550, 4, 64, 544, 288),
+        "128-seats": Layer((Format(8, 32, FP32),) * 3, 2200, 4, 64, 544, 928),
+    }
+    cases = [_case(f"config/experts/{name}", layer) for name, layer in layers.items()]
+    cases.append(_case("config/linear/two-slabs", Product(Format(6), 7, rows=6403, columns=1088, biased=True)))
+    cases.append(_case("config/linear/128-seats", Product(Format(4, 128), 1060, rows=2101, dtype=FP16, biased=True)))
+    scales = itertools.cycle((torch.bfloat16, FP16, FP32))
+    formats = [*map(Format, BITS, itertools.cycle(GROUP_SIZES[::-1]), scales), MXFP4]
+    for format, dtype in itertools.product(formats, (torch.bfloat16, FP16)):
+        for seats, tokens in (8, 200), (32, 1000):
+            product = Product(format, tokens, 64, 400, 256 + format.group_size, dtype)
+            cases.append(_case(f"config/indexed_linear/{seats}-seats/{format}/{dtype}".replace("torch.", ""), product))
+    return cases
+
+
 def configs(target: Target) -> list[CheckCase]:
     """Every format with each kind of job and count of seats. Dtypes and activations take turns among them."""
-    cases = []
+    cases = hopper_configs() if target.is_hopper else []
     dtypes, activations = itertools.cycle((torch.bfloat16, FP16)), itertools.cycle(ACTIVATIONS)
     for format in FORMATS:
         for tokens in (1, 9, 70):

@@ -1,0 +1,47 @@
+"""The choice of Hopper tilings, and each of them on a GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+import fusewright
+from fusewright.harness import checking
+from fusewright.harness.families.moe.checks import hopper_configs
+from fusewright.moe import config
+from fusewright.runtime.target import SM_90
+
+CASES = {case.name: case for case in hopper_configs()}
+
+
+def chosen(tokens, top_k, experts, hidden, inner):
+    packing, dtype = config.Packing(4, 64, torch.bfloat16), torch.bfloat16
+    gated = config.Projection(inner, hidden, (packing, packing), "silu", top_k, dtype, hidden, dtype)
+    down = config.Projection(hidden, inner, (packing,), None, 1, dtype, inner, dtype)
+    return config.choose(config.Routing(tokens, top_k, experts, True, experts), (gated, down), SM_90, True)
+
+
+@pytest.mark.parametrize("shape", [(8, 128, 2048, 768), (10, 512, 2048, 512), (2, 8, 4096, 14336)])
+def test_token_counts_fall_into_a_few_buckets(shape):
+    configs = [chosen(tokens, *shape) for tokens in range(1, 5000)]
+    assert len(list(itertools.groupby(configs))) <= 8
+    assert (configs[0].tilings[0].kernel, configs[-1].tilings[0].kernel) == ("few", "many")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("name", CASES)
+def test_each_tiling_is_right_and_repeats_its_bits(backend, inputs, name):
+    trial = CASES[name].build(inputs)
+    with fusewright.trace() as calls:
+        first, verdict = checking.attempt(trial)
+    assert verdict.problem is None
+    assert "-seat" not in name or f"/{calls[0].config.seats}-seat" in name
+    assert all(torch.equal(trial.call()["out"], first["out"]) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_fp32_is_refused(backend, layer):
+    with pytest.raises(ValueError, match="x has dtype torch.float32"):
+        fusewright.moe.linear(layer.batch(2, dtype=torch.float32)[0], layer.matrices[0][0])
