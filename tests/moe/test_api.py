@@ -106,7 +106,7 @@ GOOD = dict(x=X, gate=WIDE, up=WIDE, down=NARROW, expert_ids=IDS, weights=torch.
         (dict(gate=X), TypeError, "gate is a Tensor; accepted: a PackedWeight"),
         (dict(gate=WIDE[0]), ValueError, "gate has shape"),
         (dict(up=WIDE[:2]), ValueError, "up has shape"),
-        (dict(down=WIDE), ValueError, r"down has shape \[3, 64, 128\]; accepted: \[3, H, 64\]"),
+        (dict(down=WIDE), ValueError, r"down has shape \[3, 64, 128\]; accepted: \[3, 128, 64\]"),
         (dict(down=NARROW.to("meta")), ValueError, "down is on meta"),
         (dict(expert_ids=IDS.float()), TypeError, "expert_ids has dtype"),
         (dict(expert_ids=IDS[:4]), ValueError, "expert_ids has shape"),

@@ -53,6 +53,29 @@ def test_a_shared_placeholder_is_replaced(layer, device):
     assert torch.equal(block(*batch), source(*batch))
 
 
+@pytest.mark.parametrize("derive", [copy.deepcopy, lambda weight: weight[:], lambda weight: weight.to(weight.device)])
+def test_what_comes_of_a_placeholder_can_be_shared_too(make_layer, device, derive):
+    shared = derive(moe.PackedWeight.zeros((3, 64, 128), device=device))
+    modules, sources = [moe.IndexedLinear(shared) for _ in range(2)], make_layer().matrices[:2]
+    for module, source in zip(modules, sources, strict=True):
+        module.load_state_dict(moe.IndexedLinear(source).state_dict())
+    assert torch.equal(modules[0].packed.dequantize(), sources[0].dequantize())
+
+
+def test_one_real_weight_as_both_gate_and_up_loads_two(layer, make_layer):
+    gate, _, down = make_layer().matrices
+    block, source, batch = moe.Experts(gate, gate, down), moe.Experts(*layer.matrices), layer.batch(2)
+    block.load_state_dict(source.state_dict())
+    assert torch.equal(block(*batch), source(*batch))
+
+
+def test_loading_another_group_size_leaves_the_old_weight_whole(inputs):
+    old, new = (random_weight(inputs, Format(4, group_size), 8, 128) for group_size in (64, 32))
+    module, before = moe.Linear(old), old.dequantize()
+    module.load_state_dict(moe.Linear(new).state_dict())
+    assert torch.equal(old.dequantize(), before) and torch.equal(module.packed.dequantize(), new.dequantize())
+
+
 def test_loading_the_same_format_keeps_the_memory(layer, make_layer):
     block = moe.Experts(*make_layer().matrices)
     places = [buffer.data_ptr() for buffer in block.buffers()]
@@ -82,6 +105,8 @@ def test_casts_leave_the_packed_weights_alone(inputs):
     linear, table = moe.Linear(weight, inputs.normal(8)).bfloat16(), moe.Embedding(weight).half()
     assert torch.equal(linear.packed.dequantize(), weight.dequantize()) and linear.bias.dtype == torch.bfloat16
     assert table(inputs.integers(8, 2)).dtype == torch.float16
+    with pytest.raises(TypeError, match="integers of packed weights"):
+        linear.type(torch.float16)
     assert linear.to("meta").packed.device.type == "meta" and linear.packed.factors.dtype == torch.float32
 
 

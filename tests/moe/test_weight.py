@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 
+import numpy
 import pytest
 import torch
 
@@ -150,3 +151,15 @@ TABLE = PackedWeight.zeros((2, 3, 64))
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_index_is_any_integer_but_no_bool():
+    weight = PackedWeight.quantize(torch.randn(3, 8, 64))
+    assert torch.equal(weight[numpy.int64(1)].dequantize(), weight.dequantize()[1])
+    with pytest.raises(TypeError, match="the index is a bool"):
+        weight[True]
+
+
+def test_a_range_that_fp16_cannot_span_stays_finite():
+    dense = torch.tensor([[60_000.0, -60_000.0] * 32], dtype=torch.float16)
+    assert PackedWeight.quantize(dense, bits=1).dequantize().isfinite().all()

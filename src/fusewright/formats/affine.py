@@ -66,7 +66,8 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     groups, top = values.float().contiguous().unflatten(-1, (-1, group_size)), 2**bits - 1
 
     def judged(scales: Tensor, biases: Tensor) -> tuple[Tensor, ...]:
-        scales, biases = scales.to(values.dtype).float(), biases.to(values.dtype).float()
+        most = torch.finfo(values.dtype).max
+        scales, biases = (factor.clamp(-most, most).to(values.dtype).float() for factor in (scales, biases))
         misses = _nearest_codes(groups, scales, biases, top).mul_(scales).add_(biases).sub_(groups)
         return scales, biases, misses.square_().sum(-1, keepdim=True)
 

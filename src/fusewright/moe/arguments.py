@@ -25,7 +25,7 @@ def check_weight(name: str, weight: object, *accepted: int | str) -> None:
 def check_mlp_weights(gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
     check_weight("gate", gate, "E", "I", "H")
     check_weight("up", up, *gate.shape)
-    check_weight("down", down, gate.shape[0], "H", gate.shape[1])
+    check_weight("down", down, gate.shape[0], gate.shape[2], gate.shape[1])
 
 
 def check_storage(name: str, codes: Tensor, factors: Tensor, experts: int, rows: int, columns: int) -> None:

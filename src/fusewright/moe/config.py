@@ -11,7 +11,7 @@ from fusewright.runtime.target import Target
 
 MOST_EXPERTS = 2048  # in one table; the grouping keeps a count for each in registers
 MOST_TOP_K = 1024
-MOST_ROUTES = 2**30
+MOST_ROUTES = 2**28  # the grouping counts seats in 32 bits
 MOST_UNGROUPED_ROUTES = 32
 
 
@@ -66,7 +66,7 @@ class Tiling:
 @dataclass(frozen=True)
 class Config:
     jobs: str  # "grouped": listed by the grouping; "routes": route j is job j; "rows": job j is routes j * seats on
-    seats: int  # 1, or a multiple of 8 up to 256
+    seats: int  # 1, or a multiple of 8 up to 128
     tilings: tuple[Tiling, ...]  # one for each projection
 
 
@@ -79,7 +79,7 @@ def kind_of_jobs(routing: Routing) -> str:
     """Grouping costs a launch, which pays only if routes are likely to share experts."""
     if not routing.indexed:
         return "rows"
-    few = routing.routes <= min(MOST_UNGROUPED_ROUTES, routing.experts // 4)
+    few = routing.routes <= min(MOST_UNGROUPED_ROUTES, routing.known_ids // 4)
     return "routes" if routing.tokens <= 1 or few else "grouped"
 
 
@@ -107,7 +107,7 @@ def _tile_bytes(projection: Projection, slabs: int) -> int:
     return sum(sizes) * slabs // len(sizes)
 
 
-def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
+def _few_tiling(projection: Projection, jobs: int, target: Target) -> Tiling:
     """With few tiles for each multiprocessor, warps split the steps and deeper rings hide the latency."""
     tiles_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
     if len(projection.packings) == 2:
@@ -130,8 +130,10 @@ def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) 
 
 def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], target: Target) -> Config:
     kind = kind_of_jobs(routing)
-    experts = routing.routes if kind == "routes" else max(1, min(routing.experts, routing.routes))
-    each = routing.routes / max(1, experts)
+    # Routes spread over all the ids that a map knows, also those of experts that are elsewhere.
+    local = routing.routes * routing.experts / max(routing.experts, routing.known_ids)
+    experts = max(1, int(local) if kind == "routes" else min(routing.experts, int(local)))
+    each = 1 if kind == "routes" else local / experts
     # Grouped routes come in uneven numbers, so their jobs get seats to spare.
     wanted = int(each + 1.5 * each**0.5) if kind == "grouped" else int(each)
     blocks = experts * _ceil(projections[0].rows, 128)
@@ -145,9 +147,14 @@ def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], ta
         seats = min(128, padded(wanted, 32))
         while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
             seats //= 2
-    tiling = _few_tiling if seats <= 16 else _many_tiling
     jobs = experts * max(1, _ceil(int(each), seats))
-    return Config(kind, seats, tuple(tiling(projection, seats, jobs, target) for projection in projections))
+    return Config(
+        kind,
+        seats,
+        tuple(
+            _few_tiling(p, jobs, target) if seats <= 16 else _many_tiling(p, seats, jobs, target) for p in projections
+        ),
+    )
 
 
 def choose(routing: Routing, projections: tuple[Projection, ...], target: Target, hopper: bool) -> Config:

@@ -1,5 +1,6 @@
 """Modules that hold packed weights. Their state dicts have the names and the layout of MLX's quantised layers."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,9 @@ class _Packed(nn.Module):
         return f"{list(self.shape)}, bits={packed.bits}, group_size={packed.group_size}, mode={packed.mode!r}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        dtype, self.factors = self.factors.dtype, self.factors.view(torch.uint8)  # casts leave integers alone
+        if fn(self.codes.new_empty(0)).dtype != self.codes.dtype:
+            raise TypeError("this cast would also change the integers of packed weights; accepted: module.to(dtype)")
+        dtype, self.factors = self.factors.dtype, self.factors.view(torch.uint8)  # `to` leaves integers alone
         try:
             return super()._apply(fn, recurse)
         finally:
@@ -60,14 +63,14 @@ class _Packed(nn.Module):
         if rest:
             raise ValueError(f"scales has {scales.shape[-1]} groups; accepted: a divisor of {self.shape[-1]}")
         loaded = PackedWeight.from_mlx(weight, scales, biases, group_size=group_size)
-        for name, new in (("codes", loaded.codes), ("factors", loaded.factors)):
-            held = getattr(self, name)
-            if assign or held.is_meta:
-                setattr(self, name, new)
-            elif (held.shape, held.dtype) == (new.shape, new.dtype) and held.stride(0):  # not a placeholder
-                held.copy_(new)  # a captured graph stays right
-            else:
-                setattr(self, name, new.to(held.device))
+        held = self.packed
+        alike = (held.bits, held.group_size, held.factors.dtype) == (loaded.bits, group_size, loaded.factors.dtype)
+        if alike and not assign and not held.is_placeholder:
+            held.codes.copy_(loaded.codes)  # a captured graph stays right
+            held.factors.copy_(loaded.factors)
+        else:
+            loaded = loaded if assign else loaded.to(held.device)
+            self.codes, self.factors = loaded.codes, loaded.factors
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
@@ -150,6 +153,7 @@ class Experts(nn.Module):
         checks.option("activation", activation, reference.ACTIVATIONS)
         check_mlp_weights(gate, up, down)
         self.activation = activation
+        up = copy.deepcopy(up) if up is gate else up  # or loading would write both to one place
         self.gate_proj, self.up_proj = IndexedLinear(gate, gate_bias), IndexedLinear(up, up_bias)
         self.down_proj = IndexedLinear(down, down_bias)
 

@@ -46,6 +46,9 @@ def _x_stride(x: Tensor) -> int:
 def _with_copies(run: Callable[..., Tensor], tensors: Sequence[Any]) -> Callable[..., Tensor]:
     """Copies the tensors that the kernels cannot read in place."""
     copied = [_row_stride(tensors[0]) is None, *(t is not None and not t.is_contiguous() for t in tensors[1:])]
+    for index in range(4, len(tensors), 3):  # codes and factors are copied 16 bytes at a time
+        for part in index, index + 1:
+            copied[part] |= tensors[part].data_ptr() % 16 != 0
 
     def run_on_copies(*tensors: Any) -> Tensor:
         pairs = zip(tensors, copied, strict=True)

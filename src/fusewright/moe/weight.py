@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ def _as_table(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.dim() == 3 else tensor.detach()[None]
 
 
-def _repeated_zeros(like: Tensor, device: torch.device | str | None) -> Tensor:
+def _repeated_zeros(like: Tensor, device: torch.device | str | int | None) -> Tensor:
     tile = torch.zeros(like.shape[3:], dtype=like.dtype, device=device)
     return tile.as_strided(like.shape, (0, 0, 0, *tile.stride()))
 
@@ -180,20 +181,35 @@ class PackedWeight:
         """The same weights on `device`. They share memory with these if they are already there."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is a {type(device).__name__}; accepted: a torch.device, its name or its index")
-        return PackedWeight(self.codes.to(device), self.factors.to(device), self.shape)
+        return self._derived(lambda tensor: tensor.to(device), self.shape, device)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether this came from `zeros`, and so has no memory to write to."""
+        return self.codes.stride(0) == 0
+
+    def _derived(
+        self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...], device: torch.device | str | int
+    ) -> "PackedWeight":
+        """A placeholder stays one, or modules that share it would load over each other."""
+        if self.is_placeholder:
+            codes, factors = (
+                tensor[:1].expand((1, *shape)[-3], *tensor.shape[1:]) for tensor in (self.codes, self.factors)
+            )
+            return PackedWeight(_repeated_zeros(codes, device), _repeated_zeros(factors, device), shape)
+        return PackedWeight(change(self.codes), change(self.factors), shape)
 
     def __getitem__(self, experts: int | slice | Tensor) -> "PackedWeight":
         """One expert's matrix, or a table of some experts. An int or a plain slice shares memory with this."""
         if len(self.shape) == 2:
             raise TypeError(f"weights of shape {list(self.shape)} have no experts to index")
-        if isinstance(experts, int):
-            return PackedWeight(self.codes[experts][None], self.factors[experts][None], self.shape[1:])
+        if isinstance(experts, int | numpy.integer) and not isinstance(experts, bool):
+            return self._derived(lambda tensor: tensor[int(experts)][None], self.shape[1:], self.device)
         if not isinstance(experts, slice) and not (isinstance(experts, Tensor) and experts.dim() == 1):
             raise TypeError(f"the index is a {type(experts).__name__}; accepted: an int, a slice or a 1-D tensor")
-        codes, factors = self.codes[experts].contiguous(), self.factors[experts].contiguous()
-        if len(codes) == 0:
+        if (count := len(self.codes[:, 0, 0, 0, 0][experts])) == 0:
             raise ValueError("the index selects no expert; accepted: one or more")
-        return PackedWeight(codes, factors, (len(codes), *self.shape[1:]))
+        return self._derived(lambda tensor: tensor[experts].contiguous(), (count, *self.shape[1:]), self.device)
 
     def __getstate__(self) -> dict[str, Any]:
         weight, scales, biases = self.to_mlx()
@@ -204,7 +220,7 @@ class PackedWeight:
         vars(self).update(vars(PackedWeight.from_mlx(**state)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        return PackedWeight(self.codes.clone(), self.factors.clone(), self.shape)
+        return self._derived(Tensor.clone, self.shape, self.device)
 
     def __repr__(self) -> str:
         packing = f"bits={self.bits}, group_size={self.group_size}, mode={self.mode!r}"

@@ -63,15 +63,18 @@ def _dequantize_group(
     codes = widen(words, PART, PARTS, MXFP4, DTYPE).reshape([64, 64 // PARTS])
     codes = gl.convert_layout(codes, gl.DotOperandLayout(0, product_layout(16), 2), assert_trivial=True)
     scale, bias, offset = group_factors(factors, GROUP, len(words), DTYPE)
+    # Codes count in units that make a scale as large as its weights, which keeps it in fp16's normal range.
+    UNIT: gl.constexpr = 1.0 if MXFP4 or factors.dtype == DTYPE else 2.0 / (1 << len(words))
     if not MXFP4 and factors.dtype != DTYPE:
         # These factors get rounded. Counting from the code nearest zero keeps each error in proportion to its weight.
         inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [scale], gl.float32, True, 1)
         origin = gl.minimum(gl.maximum(-bias * inverse, 0.0), (1 << len(words)) - 1.0)
         origin = origin + 8388608.0 - 8388608.0  # rounds it to a whole number
         bias, offset = gl.fma(origin, scale, bias), offset + origin
-    asm: gl.constexpr = paired("{ .reg .b32 code; sub.# code, $1, $2; fma.rn.# $0, code, $3, $4; }", DTYPE)
-    operands = [codes, _by_row(offset, codes), _by_row(scale, codes), _by_row(bias, codes)]
-    return gl.inline_asm_elementwise(asm, "=r,r,r,r,r", operands, codes.dtype, True, 2)
+    asm: gl.constexpr = paired("{ .reg .b32 code; fma.rn.# code, $1, $2, $3; fma.rn.# $0, code, $4, $5; }", DTYPE)
+    offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale * (1 / UNIT), codes)
+    operands = [codes, gl.full_like(codes, UNIT), offset, scale, _by_row(bias, codes)]
+    return gl.inline_asm_elementwise(asm, "=r,r,r,r,r,r", operands, codes.dtype, True, 2)
 
 
 @gluon.jit

@@ -55,9 +55,11 @@ def hopper_configs() -> list[CheckCase]:
         "1-seat/half-split": Layer((Format(5, 32, FP16),) * 3, 2, 8, 64, 160, 928, FP16),
         "8-seats": Layer((Format(2, 32),) * 3, 90, 4, 64, 864, 416, activation="gelu"),
         "16-seats": Layer((Format(8, 32), Format(1, 32), Format(6, 32)), 50, 2, 4, 160, 160, biased=True),
-        "32-seats": Layer((MXFP4,) * 3, 250, 4, 64, 160, 288, FP16, "clamped_swiglu", biased=True, mapped=True),
+        "32-seats": Layer((MXFP4,) * 3, 330, 4, 64, 160, 288, FP16, "clamped_swiglu", biased=True, mapped=True),
         "64-seats": Layer((Format(3, 32), Format(4, 32), Format(5, 32, FP32)), 550, 4, 64, 544, 288),
         "128-seats": Layer((Format(8, 32, FP32),) * 3, 2200, 4, 64, 544, 928),
+        "32-seats/gradient": Layer(tokens=250, top_k=4, experts=64, hidden=192, inner=320, backward=True),
+        "128-seats/gradient": Layer(tokens=2200, top_k=4, experts=64, hidden=192, inner=576, backward=True),
     }
     cases = [_case(f"config/experts/{name}", layer) for name, layer in layers.items()]
     cases.append(_case("config/linear/two-slabs", Product(Format(6), 7, rows=6403, columns=1088, biased=True)))

@@ -67,7 +67,8 @@ def _with_own_weights(layer: tuple[Any, ...]) -> tuple[Any, ...]:
 def _tuning(product: Any, routes: int, layout: str) -> dict[str, Any]:
     from humming.tune import get_heuristics_config
 
-    return get_heuristics_config(product.humming_config, shape_m=routes, gemm_type=layout)
+    # Its kernels can overlap their neighbours as ours do, though its heuristics leave that off.
+    return {**get_heuristics_config(product.humming_config, shape_m=routes, gemm_type=layout), "use_pdl": True}
 
 
 def _options(product: Any, routes: int, layout: str) -> dict[str, str]:
