@@ -30,12 +30,13 @@ def _allocate(matrix, BITS: gl.constexpr, GROUPS: gl.constexpr, TILES: gl.conste
 @gluon.jit
 def allocate_slabs(call, TILES: gl.constexpr, SPEC: gl.constexpr):
     """TILES is `SPEC.tiles` times the steps that a slot holds."""
-    slabs = (_allocate(call.matrix, SPEC.bits[0], SPEC.groups[0], TILES, SPEC.stages),)
-    if SPEC.activation is not None:
-        slabs += (_allocate(call.up, SPEC.bits[1], SPEC.groups[1], TILES, SPEC.stages),)
+    first = _allocate(call.matrix, SPEC.bits[0], SPEC.groups[0], TILES, SPEC.stages)
+    if SPEC.activation is not None:  # not by adding tuples, which drops the names of a slab's fields
+        return first, _allocate(call.up, SPEC.bits[1], SPEC.groups[1], TILES, SPEC.stages)
     elif len(SPEC.bits) > 1:
-        slabs += (_allocate(call.matrix, SPEC.bits[1], SPEC.groups[1], TILES, SPEC.stages),)
-    return slabs
+        return first, _allocate(call.matrix, SPEC.bits[1], SPEC.groups[1], TILES, SPEC.stages)
+    else:
+        return (first,)
 
 
 @gluon.jit
