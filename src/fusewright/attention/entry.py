@@ -1,0 +1,120 @@
+"""The arguments that every attention kernel takes, and the one entry point that hands them to a kernel's body."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+
+class Spec(NamedTuple):
+    """What a kernel is compiled for. The fields from `rows` on are as in `config.Tiling`."""
+
+    dim: int
+    value_dim: int
+    width: int
+    value_width: int
+    capped: bool
+    keeps_keys: bool
+    kernel: str
+    rows: int
+    keys: int
+    stages: int
+    second_stages: int
+    kept_stages: int
+    registers: tuple[int, int]
+
+    def wrapped(self) -> "Spec":
+        """Triton passes a field on to other device functions only if it is a constexpr itself."""
+        return Spec._make(map(tl.constexpr, self))
+
+
+class Tensors(NamedTuple):
+    """Those that a kernel does not use are None. Only the first four may have gaps."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    d_out: Any = None
+    out: Any = None
+    lse: Any = None
+    d_lse: Any = None
+    lse_log2: Any = None  # this and the next are [batch, heads, queries rounded up to whole tiles]
+    delta: Any = None
+    dq: Any = None
+    dk: Any = None
+    dv: Any = None
+    dq_sums: Any = None
+    sinks: Any = None  # this and the next two are empty where `Sizes` says that there are none
+    bounds: Any = None
+    lists: Any = None
+    counter: Any = None  # of the pieces of work that have been taken
+
+
+class Strides(NamedTuple):
+    """Each is (batch, token, head) in bytes: always multiples of 16, so that Triton compiles once for all."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    d_out: Any = None
+
+
+class Sizes(NamedTuple):
+    """Kernels take these one by one, since Triton would compile anew for 1 or a multiple of 16 inside a tuple."""
+
+    batch: int
+    heads: int
+    group: int  # query heads for each KV head
+    queries: int
+    keys: int
+    diagonal: int  # row r sees no key after r + diagonal
+    masked: int
+    mask_batch_step: int  # between the masks of two sequences, in masks
+    mask_group: int  # query heads for each mask head
+    with_sinks: int
+    section: int
+    sm_scale: float
+    cap_scale: float  # turns a product into the argument of the soft cap's tanh
+    scale_log2: float  # turns a product, or that tanh, into a score in base 2
+
+
+class Maps(NamedTuple):
+    """For Hopper's tile copy engine. Each matrix has a map for each part of its columns, or None in its place."""
+
+    q: Any
+    k: Any
+    v: Any
+    d_out: Any
+    lse_log2: Any
+    delta: Any
+
+
+class Call(NamedTuple):
+    tensors: Any
+    strides: Any
+    maps: Any
+    sizes: Any
+
+
+NO_MAPS = (None,) * 8
+
+
+def _enter(
+    tensors, strides, q_map, q_tail_map, k_map, k_tail_map, v_map, d_out_map, lse_map, delta_map,
+    batch, heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks, section,
+    sm_scale, cap_scale, scale_log2, SPEC: tl.constexpr, BODY: tl.constexpr,
+):  # fmt: skip
+    sizes = Sizes(
+        batch, heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks, section,
+        sm_scale, cap_scale, scale_log2,
+    )  # fmt: skip
+    if q_tail_map is None:
+        maps = Maps((q_map,), (k_map,), (v_map,), (d_out_map,), lse_map, delta_map)
+    else:
+        maps = Maps((q_map, q_tail_map), (k_map, k_tail_map), (v_map,), (d_out_map,), lse_map, delta_map)
+    BODY(Call(tensors, strides, maps, sizes), SPEC)
+
+
+def entry_point(jit: Callable[..., Any]) -> Any:
+    """`jit` is Triton's or Gluon's. Profilers show a launch under the name of its BODY."""
+    return jit(_enter, do_not_specialize=Sizes._fields, repr=lambda launch: launch.constants["BODY"].__name__)

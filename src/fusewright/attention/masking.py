@@ -1,0 +1,54 @@
+"""Device functions that say which pairs of a partial tile are hidden."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+WORD = tl.constexpr(32)
+NO_ROW = tl.constexpr(2**30 + 2**29)  # after every row, and clear of overflow
+
+
+class Ranges(NamedTuple):
+    """For each key, the rows that it is hidden from: two ranges, and all before `lowest`."""
+
+    start: Any
+    end: Any
+    second_start: Any
+    second_end: Any
+    lowest: Any
+
+
+@triton.jit
+def ranges(call, mask, keys):
+    """`mask` is a `schedule.mask_number`. Keys past the end are hidden from every row."""
+    real = keys < call.sizes.keys
+    bounds = call.tensors.bounds + (mask.to(tl.int64) * call.sizes.keys + keys) * 4
+    given = real & (call.sizes.masked != 0)
+    return Ranges(
+        tl.load(bounds, given, 0),
+        tl.load(bounds + 1, given, 0),
+        tl.load(bounds + 2, given, 0),
+        tl.load(bounds + 3, given, 0),
+        tl.where(real, tl.maximum(keys - call.sizes.diagonal, 0), NO_ROW),
+    )
+
+
+@triton.jit
+def hidden(ranges, rows):
+    first = (rows >= ranges.start) & (rows < ranges.end)
+    return first | (rows >= ranges.second_start) & (rows < ranges.second_end) | (rows < ranges.lowest)
+
+
+@triton.jit
+def _bits_from(row, first_rows):
+    place = row - first_rows
+    return tl.where(place < WORD, -1 << tl.minimum(tl.maximum(place, 0), WORD - 1), 0)
+
+
+@triton.jit
+def visible_words(ranges, first_rows):
+    """`hidden` for 32 rows at once: bit i is set if row `first_rows` + i sees the key."""
+    first = _bits_from(ranges.start, first_rows) & ~_bits_from(ranges.end, first_rows)
+    second = _bits_from(ranges.second_start, first_rows) & ~_bits_from(ranges.second_end, first_rows)
+    return _bits_from(ranges.lowest, first_rows) & ~(first | second)

@@ -1,0 +1,208 @@
+"""The mask that attention takes, and its constructors from other descriptions."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusewright.attention.masks import picture, ranges, reference, tiles
+from fusewright.attention.masks.ranges import OPEN, Device, Integers, Window
+from fusewright.runtime import checks
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IntervalMask:
+    """Hides each key from two ranges of query rows, and if it is causal from the rows before its own.
+
+    Make one with a `from_` method or a function of `attention.masks`. That classifies its tiles, once, so give the
+    same mask to every layer. It keeps no reference to the tensors that it was made from.
+    """
+
+    bounds: torch.Tensor  # int32 [B, mask heads, Sk, 4]: the rows [c0, c1) and [c2, c3) are hidden
+    by_query: torch.Tensor  # this and the next are described in `reference.tile_lists`
+    by_key: torch.Tensor
+    causal: bool
+    seqlen_q: int
+
+    @classmethod
+    def from_flashmask(
+        cls, startend_row_indices: torch.Tensor, *, causal: bool, seqlen_q: int | None = None
+    ) -> "IntervalMask":
+        """From PaddlePaddle's indices: int32 or int64 [B or 1, mask heads, Sk, n]. Sq is Sk unless it is given.
+
+        The rows hidden from a key are, with `causal`: [c0, Sq) for n = 1, and [c0, c1) for n = 2. Without: [c0, Sq)
+        and [0, c1) for n = 2, and [c0, c1) and [c2, c3) for n = 4. Ranges may be empty, overlap, or pass Sq.
+        """
+        name, indices = "startend_row_indices", startend_row_indices
+        checks.tensors(startend_row_indices=indices)
+        checks.dtype(name, indices, checks.INDEX_DTYPES)
+        checks.shape(name, indices, "batch", "mask heads", "keys", "n")
+        checks.option(f"with causal={causal}, the last size of {name}", indices.shape[3], (1, 2) if causal else (2, 4))
+        return prepared(indices, causal, indices.shape[2] if seqlen_q is None else seqlen_q)
+
+    @classmethod
+    def from_lengths(
+        cls,
+        lengths: Integers,
+        seqlen: int | None = None,
+        *,
+        causal: bool,
+        window: Window = OPEN,
+        device: Device = None,
+    ) -> "IntervalMask":
+        """Packed documents, which see only themselves. Tokens after the last one see nothing.
+
+        Args:
+            lengths: [documents] or [B, documents], as lists or a tensor. Zeros may pad it.
+            seqlen: the default is the longest total. It is required with lengths on a GPU.
+            window: how many keys a query sees before and after its own; None is no limit.
+        """
+        seqlen = ranges.total_length(lengths, seqlen, "documents")
+        offsets = ranges.offsets_of(ranges.batched("lengths", lengths, device, "documents"))
+        return cls.from_cu_seqlens(offsets, seqlen, causal=causal, window=window)
+
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens: Integers,
+        seqlen: int,
+        *,
+        causal: bool,
+        window: Window = OPEN,
+        cu_seqlens_k: Integers | None = None,
+        seqlen_k: int | None = None,
+        device: Device = None,
+    ) -> "IntervalMask":
+        """Packed documents, from their ascending offsets: [documents + 1] or [B, documents + 1].
+
+        If the keys have offsets and a total of their own, `causal` and `window` align the last query of each document
+        with its last key. Attention must then be called without `causal`, which knows nothing of documents.
+        """
+        aligned = cu_seqlens_k is None and seqlen_k is None
+        seqlen_k = seqlen if seqlen_k is None else seqlen_k
+        ranges.check_length("seqlen", seqlen)
+        ranges.check_length("seqlen_k", seqlen_k)
+        offsets = key_offsets = ranges.batched("cu_seqlens", cu_seqlens, device, "documents + 1")
+        checks.integer("the number of offsets in cu_seqlens", offsets.shape[1], 1)
+        if cu_seqlens_k is not None:
+            key_offsets = ranges.batched("cu_seqlens_k", cu_seqlens_k, offsets.device, "documents + 1")
+            checks.shape("cu_seqlens_k", key_offsets, *offsets.shape)
+        if checks.indices_wanted():
+            checks.within("the steps of cu_seqlens", torch.cat([offsets, key_offsets]).diff(), 0, 2**31 - 1)
+        keys = ranges.documents(key_offsets, seqlen_k)
+        start, end = ranges.extents(offsets, keys.number)
+        own_rows = torch.arange(seqlen_k, device=offsets.device) + end - keys.end
+        start, end = ranges.narrowed(start.maximum(own_rows) if causal else start, end, own_rows, window)
+        return seen_by(start, end, causal and aligned, seqlen)
+
+    @classmethod
+    def from_position_ids(
+        cls,
+        position_ids: torch.Tensor,
+        *,
+        causal: bool,
+        window: Window = OPEN,
+        padding_mask: torch.Tensor | None = None,
+    ) -> "IntervalMask":
+        """Packed documents, from [B or 1, S]. A new one starts wherever a position is not the last plus 1."""
+        checks.tensors(position_ids=position_ids)
+        checks.dtype("position_ids", position_ids, checks.INDEX_DTYPES)
+        checks.shape("position_ids", position_ids, "batch", "tokens")
+        batch, seqlen = position_ids.shape
+        _, start, end = ranges.restarting(position_ids)
+        start, end = ranges.narrowed(start, end, torch.arange(seqlen, device=start.device), window)
+        if padding_mask is not None:
+            real = ranges.real_tokens(padding_mask)
+            checks.shape("padding_mask", real, "batch" if batch == 1 else batch, seqlen)
+            checks.same_device(position_ids=position_ids, padding_mask=real)
+            end = end * real
+        return seen_by(start, end, causal, seqlen)
+
+    @classmethod
+    def from_padding(
+        cls, padding_mask: torch.Tensor, *, causal: bool, window: Window = OPEN, seqlen_q: int | None = None
+    ) -> "IntervalMask":
+        """From [B, Sk], bool or integer, which is 0 at padding. No query sees a padded key."""
+        real = ranges.real_tokens(padding_mask)
+        seqlen_q = real.shape[1] if seqlen_q is None else seqlen_q
+        ranges.check_length("seqlen_q", seqlen_q)
+        end, own_rows = real * seqlen_q, reference.own_rows(seqlen_q, real.shape[1], real.device)
+        return seen_by(*ranges.narrowed(torch.zeros_like(end), end, own_rows, window), causal, seqlen_q)
+
+    @classmethod
+    def from_dense(cls, visible: torch.Tensor) -> "IntervalMask":
+        """From bool [Sq, Sk], [B, Sq, Sk] or [B, mask heads, Sq, Sk], which is True where a query sees a key.
+
+        It raises, naming the key, if two ranges cannot express it. To do so, this constructor waits for the GPU.
+        """
+        checks.tensors(visible=visible)
+        checks.dtype("visible", visible, (torch.bool,))
+        if visible.dim() in (2, 3):
+            visible = visible[None, None] if visible.dim() == 2 else visible[:, None]
+        checks.shape("visible", visible, "batch", "mask heads", "queries", "keys")
+        return prepared(ranges.hidden_runs(visible), False, visible.shape[2])
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(B, mask heads, Sq, Sk)."""
+        batch, heads, keys, _ = self.bounds.shape
+        return batch, heads, self.seqlen_q, keys
+
+    @property
+    def device(self) -> torch.device:
+        return self.bounds.device
+
+    def to(self, device: torch.device | str) -> "IntervalMask":
+        bounds, by_query, by_key = (ranges.moved(part, device) for part in (self.bounds, self.by_query, self.by_key))
+        return replace(self, bounds=bounds, by_query=by_query, by_key=by_key)
+
+    def copy_(self, other: "IntervalMask") -> "IntervalMask":
+        """Takes on another mask in place, so that a CUDA graph which was captured with this one follows."""
+        if not isinstance(other, IntervalMask):
+            raise TypeError(f"other is a {type(other).__name__}; accepted: an IntervalMask")
+        checks.option("other's shape and causal", (other.shape, other.causal), [(self.shape, self.causal)])
+        self.bounds.copy_(other.bounds)
+        self.by_query.copy_(other.by_query)
+        self.by_key.copy_(other.by_key)
+        return self
+
+    def with_causal(self) -> "IntervalMask":
+        """A mask that also hides each key from the rows before its own."""
+        return self if self.causal else prepared(self.bounds, True, self.seqlen_q)
+
+    def to_dense(self) -> torch.Tensor:
+        """bool [B, mask heads, Sq, Sk], which is True where a query sees a key."""
+        rows = torch.arange(self.seqlen_q, device=self.device)
+        return reference.visible(self.bounds, self.causal, self.seqlen_q, rows)
+
+    def visible_pairs(self) -> torch.Tensor:
+        """int64 [B, mask heads]."""
+        return reference.visible_rows(self.bounds, self.causal, self.seqlen_q, 0, self.seqlen_q).sum(-1)
+
+    def picture(self, size: int = 32, *, batch: int = 0, head: int = 0) -> str:
+        """Text of at most `size` lines: queries run down, keys across, and what is visible is dark."""
+        checks.integer("size", size, 1)
+        checks.integer("batch", batch, 0, self.shape[0] - 1)
+        checks.integer("head", head, 0, self.shape[1] - 1)
+        return picture.draw(self.bounds[batch, head].cpu(), self.causal, self.seqlen_q, size)
+
+    def __repr__(self) -> str:
+        return f"IntervalMask(shape={self.shape}, causal={self.causal}, device='{self.device}')"
+
+
+def prepared(indices: torch.Tensor, causal: bool, seqlen_q: int) -> IntervalMask:
+    checks.option("causal", causal, (False, True))
+    ranges.check_length("seqlen_q", seqlen_q)
+    ranges.check_length("the number of keys", indices.shape[2])
+    bounds, by_query, by_key = tiles.prepare(indices, bool(causal), seqlen_q)
+    return IntervalMask(bounds, by_query, by_key, bool(causal), seqlen_q)
+
+
+def hidden_from(*bounds: torch.Tensor, causal: bool, seqlen_q: int) -> IntervalMask:
+    """Each of the four bounds broadcasts to [B, Sk]."""
+    return prepared(torch.stack(torch.broadcast_tensors(*bounds), dim=-1)[:, None], causal, seqlen_q)
+
+
+def seen_by(start: torch.Tensor, end: torch.Tensor, causal: bool, seqlen_q: int) -> IntervalMask:
+    """Only the rows [start, end) see each key. Both broadcast to [B, Sk]."""
+    zero, last = torch.zeros_like(start), torch.full_like(end, seqlen_q)
+    return hidden_from(end, last, zero, start, causal=causal, seqlen_q=seqlen_q)

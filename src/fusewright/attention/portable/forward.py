@@ -1,0 +1,35 @@
+"""The forward: a program keeps a block of queries, and runs the online softmax over the keys that it sees."""
+
+import triton
+import triton.language as tl
+
+from fusewright.attention import masking, schedule, softmax
+from fusewright.attention.portable import rows
+
+
+@triton.jit
+def attention_forward_portable(call, SPEC: tl.constexpr):
+    block = schedule.locate(call, tl.program_id(0), SPEC)
+    mask = schedule.mask_number(call, block.batch, block.head)
+    walk = schedule.walk(call, block, mask, SPEC)
+    own = block.first + tl.arange(0, SPEC.rows)
+    q = rows.queries(call, block.batch, block.head, own, SPEC)
+    row_max, row_sum = tl.full([SPEC.rows], softmax.LOWEST, tl.float32), tl.zeros([SPEC.rows], tl.float32)
+    out = tl.zeros([SPEC.rows, SPEC.value_width], tl.float32)
+
+    for full in tl.static_range(2):
+        for step in range(walk.partial if full else 0, walk.steps if full else walk.partial):
+            keys = schedule.step_start(call, walk, step, SPEC) + tl.arange(0, SPEC.keys)
+            k, v = rows.keys_and_values(call, block.batch, block.head // call.sizes.group, keys, SPEC)
+            scores = softmax.capped(call, tl.dot(q, tl.trans(k)), SPEC) * call.sizes.scale_log2
+            if not full:
+                hidden = masking.hidden(masking.ranges(call, mask, keys[None, :]), own[:, None])
+                scores = tl.where(hidden, -float("inf"), scores)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
+            out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+
+    factor, lse = softmax.finish(call, block.head, row_max, row_sum)
+    rows.store(call.tensors.out, block, out * factor[:, None], call.sizes.queries, call.sizes.heads, SPEC.value_dim)
+    softmax.store_lse(call, block, own, lse)

@@ -1,0 +1,42 @@
+"""Device functions of the softmax, which works in base 2. Triton and Gluon kernels share them."""
+
+import triton
+import triton.language as tl
+
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+LOWEST = tl.constexpr(-3.0e38)  # where a row's maximum starts: from -inf, a masked score would give NaN
+
+
+@triton.jit
+def capped(call, products, SPEC: tl.constexpr):
+    """The products, or under a soft cap their tanh. `scale_log2` turns either into scores."""
+    if SPEC.capped:
+        x = products * call.sizes.cap_scale
+        # Near 0 the closed form cancels, by an amount that a large cap would magnify.
+        series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
+        products = tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+    return products
+
+
+@triton.jit
+def sloped(weights, capped, SPEC: tl.constexpr):
+    """The weights times the soft cap's derivative. The maximum turns a masked score's -inf into 0."""
+    if SPEC.capped:
+        weights *= tl.maximum(1.0 - capped * capped, 0.0)
+    return weights
+
+
+@triton.jit
+def finish(call, head, row_max, row_sum):
+    """Adds the head's sink. Returns what each row of the output must be multiplied by, and its LSE."""
+    sink = tl.load(call.tensors.sinks + head, call.sizes.with_sinks != 0, -float("inf")) * LOG2_E
+    new_max = tl.maximum(row_max, sink)
+    decay = tl.exp2(row_max - new_max)
+    total = row_sum * decay + tl.exp2(sink - new_max)
+    return tl.where(total == 0.0, 0.0, decay / total), (new_max + tl.log2(total)) * LN_2
+
+
+@triton.jit
+def store_lse(call, block, rows, lse):
+    first = (block.batch * call.sizes.heads + block.head).to(tl.int64) * call.sizes.queries
+    tl.store(call.tensors.lse + first + rows, lse, rows < call.sizes.queries)
