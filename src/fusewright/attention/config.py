@@ -35,7 +35,8 @@ class Tiling:
     stages: int  # of K, or of Q
     second_stages: int = 2  # on Hopper: of V, or of dO
     kept_stages: int = 1  # on Hopper: of what is kept. With 2, the next piece of work arrives during this one
-    registers: tuple[int, int] = (232, 40)  # on Hopper: for a thread that multiplies, and for one of the loader
+    registers: tuple[int, int] = (240, 24)  # on Hopper: for a thread that multiplies, and for one of the loader
+    late_wait: bool = False  # on Hopper: whether a warpgroup's exponentials run under a product of its own
     warps: int = 4  # on Hopper, of each role
 
     @property
@@ -57,20 +58,19 @@ class Config:
     passes: tuple[Pass, ...]
 
 
-_ROOMY = (240, 24)
 # By padded widths: the forward, dK and dV, dQ, and where it exists the kernel that gives all three gradients.
 HOPPER_TILINGS = {
     (64, 64): (
-        Tiling("forward", 128, 128, 3, 3, kept_stages=2),
+        Tiling("forward", 128, 128, 3, 3, kept_stages=2, late_wait=True),
         Tiling("narrow", 128, 128, 3, 3, kept_stages=2),
         Tiling("dq", 128, 128, 3, 3, kept_stages=2),
-        Tiling("fused", 128, 128, 2, 2, kept_stages=2, registers=_ROOMY),
+        Tiling("fused", 128, 128, 2, 2, kept_stages=2),
     ),
     (128, 128): (
         Tiling("forward", 128, 128, 2, 2, kept_stages=2),
         Tiling("narrow", 64, 128, 3, 2, kept_stages=2),
-        Tiling("dq", 128, 128, 3, 2),
-        Tiling("fused", 64, 128, 2, 2, registers=_ROOMY),
+        Tiling("dq", 128, 128, 2, 2),
+        Tiling("fused", 64, 128, 2, 2),
     ),
     (192, 128): (
         Tiling("forward", 128, 128, 2, 2),

@@ -22,6 +22,7 @@ class Spec(NamedTuple):
     second_stages: int
     kept_stages: int
     registers: tuple[int, int]
+    late_wait: bool
 
     def wrapped(self) -> "Spec":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""

@@ -73,7 +73,7 @@ class Launcher:
         spec = Spec(
             shape.dim, shape.value_dim, self._chosen.width, self._chosen.value_width, shape.capped, tiling.keeps_keys,
             tiling.kernel, tiling.rows, tiling.keys, tiling.stages, tiling.second_stages, tiling.kept_stages,
-            tiling.registers,
+            tiling.registers, tiling.late_wait,
         )  # fmt: skip
         arguments = *self._sizes._replace(section=chosen.section), spec.wrapped(), body
         return Launch(entry, self._device, (chosen.programs,), *arguments, num_warps=tiling.warps, **compiler)

@@ -1,0 +1,15 @@
+"""Attention in Gluon, for sm_90. docs/attention.md describes the kernels."""
+
+from triton.experimental import gluon
+
+from fusewright.attention.entry import entry_point
+from fusewright.attention.hopper import dq, forward, narrow, wide
+
+entry = entry_point(gluon.jit)
+BODIES = {
+    "forward": forward.attention_forward,
+    "dq": dq.attention_dq,
+    "fused": narrow.attention_narrow,
+    "narrow": narrow.attention_narrow,
+    "wide": wide.attention_wide,
+}

@@ -1,0 +1,125 @@
+"""The backward for head dims up to 128. Two warpgroups own dK and dV of 64 keys each.
+
+Scores are computed transposed (K Qᵀ), so that P and dS feed the dV and dK products straight from registers. The fused
+form also gives dQ, in five products instead of the seven of two passes. It adds dQ to fp32 sums with vector atomics,
+so the last bits of dQ vary from run to run.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from fusewright.attention import softmax
+from fusewright.attention.hopper import products, sums
+from fusewright.attention.hopper.buffers import DONE, allocate, await_work, kept_rows, read_fields, tiles
+from fusewright.attention.hopper.loader import stream_queries_role
+from fusewright.runtime.hopper import Ring, acquire, make_barriers, opaque_zero, publish, release, tile_layout
+
+
+class Exchange(NamedTuple):
+    """dS of all the keys. Each warpgroup writes half of it and reads all of it.
+
+    Two slots need no barriers that free them: whoever has acquired a turn knows that the other is past the last one.
+    """
+
+    tiles: Any
+    ring: Any
+
+
+@gluon.jit
+def _start_dq(buffers, exchange, kept_slot, turn, d_scores, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """A step's dQ is two pieces, one for each warpgroup: halves of its columns, or at width 64 of its rows."""
+    slot = turn & 1
+    tile = exchange.tiles.index(slot)
+    tile.slice(64 * HALF, 64).store(d_scores)
+    fence_async_shared()  # the tensor cores read what ordinary stores just wrote
+    publish(exchange.ring, slot)
+    acquire(exchange.ring, turn)
+    k = tiles(buffers.kept.first, kept_slot + opaque_zero(turn))[0]
+    left = tile.slice(64 * HALF, 64, dim=1) if SPEC.width == 64 else tile
+    right = k if SPEC.width == 64 else k.slice(64 * HALF, 64, dim=1)
+    return warpgroup_mma(left.permute((1, 0)), right, products.zeros(64), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
+    kept, queries, gradients = buffers.kept, buffers.first, buffers.second
+    slot = acquire(queries.ring, turn)
+    q = tiles(queries.tiles, slot)
+    pending_scores = products.start_scores(kept_rows(kept.first, kept_slot, turn, 64 * HALF), q)
+    d_out_slot = acquire(gradients.ring, turn)
+    d_out = tiles(gradients.tiles, d_out_slot)
+    pending_d_weights = products.start_scores(kept_rows(kept.second, kept_slot, turn, 64 * HALF), d_out)
+
+    EARLY: gl.constexpr = SPEC.rows == 64  # whether there are registers to read the vectors into ahead of a wait
+    if EARLY:
+        lse = products.per_query(queries, slot, SPEC.rows)
+    scores = softmax.capped(call, warpgroup_mma_wait(1, deps=[pending_scores]), SPEC)
+    if PARTIAL:
+        scores = products.hide_from_columns(scores, buffers.words.index(slot).slice(64 * HALF, 64, dim=1))
+    if not EARLY:
+        lse = products.per_query(queries, slot, SPEC.rows)
+    weights = gl.exp2(scores * call.sizes.scale_log2 - lse)
+    products.delay_wait(gradients.ring, turn, SPEC)
+    if EARLY:
+        delta = products.per_query(gradients, d_out_slot, SPEC.rows)
+    d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+    if not EARLY:
+        delta = products.per_query(gradients, d_out_slot, SPEC.rows)
+    d_scores = (softmax.sloped(weights, scores, SPEC) * (d_weights - delta)).to(q[0].dtype)
+    weights_operand, scores_operand = products.as_operand(weights.to(q[0].dtype), dv), products.as_operand(d_scores, dk)
+    pending_dv = warpgroup_mma(weights_operand, d_out[0], dv, is_async=True)
+
+    if SPEC.kernel == "fused":
+        # dK goes last, so that the tensor cores have work while the atomics are issued.
+        pending_dq = _start_dq(buffers, exchange, kept_slot, turn, d_scores, HALF, SPEC)
+        pending_dk = warpgroup_mma(scores_operand, q[0], dk, is_async=True)
+        place = read_fields(buffers.places[0].index(slot), 1)[0].to(gl.int64)
+        dq, dv, weights_operand = warpgroup_mma_wait(1, deps=[pending_dq, pending_dv, weights_operand])
+        sums.add(call.tensors.dq_sums + place * SPEC.width + HALF * sums.PIECE * sums.PIECE, dq)
+    else:
+        pending_dk = warpgroup_mma(scores_operand, q[0], dk, is_async=True)
+        dv, weights_operand = warpgroup_mma_wait(1, deps=[pending_dv, weights_operand])
+    release(gradients.ring, d_out_slot)
+    dk, scores_operand = warpgroup_mma_wait(0, deps=[pending_dk, scores_operand])
+    release(queries.ring, slot)
+    return dk, dv
+
+
+@gluon.jit
+def narrow_role(call, buffers, exchange, HALF: gl.constexpr, SPEC: gl.constexpr):
+    round, first_turn = 0, 0
+    work, kept_slot = await_work(buffers.kept, round)
+    while work.steps != DONE:
+        dk, dv = products.zeros(SPEC.width), products.zeros(SPEC.value_width)
+        for turn in range(first_turn, first_turn + work.partial):
+            dk, dv = _step(call, buffers, exchange, kept_slot, turn, dk, dv, True, HALF, SPEC)
+        for turn in range(first_turn + work.partial, first_turn + work.steps):
+            dk, dv = _step(call, buffers, exchange, kept_slot, turn, dk, dv, False, HALF, SPEC)
+        release(buffers.kept.ring, kept_slot)
+        keys, heads = call.sizes.keys, call.sizes.heads // call.sizes.group
+        products.store(call.tensors.dk, work.block, (dk,), call.sizes.sm_scale, keys, heads, 64 * HALF, SPEC.dim)
+        products.store(call.tensors.dv, work.block, (dv,), 1.0, keys, heads, 64 * HALF, SPEC.value_dim)
+        round, first_turn = round + 1, first_turn + work.steps
+        work, kept_slot = await_work(buffers.kept, round)
+
+
+@gluon.jit
+def attention_narrow(call, SPEC: gl.constexpr):
+    buffers, exchange = allocate(call, SPEC), ()
+    if SPEC.kernel == "fused":
+        gl.static_assert(SPEC.rows * SPEC.width == 2 * sums.PIECE * sums.PIECE)
+        d_scores = gl.allocate_shared_memory(call.maps.q[0].dtype, [2, SPEC.keys, SPEC.rows], tile_layout(SPEC.rows))
+        written = make_barriers(2, 2)
+        exchange = Exchange(d_scores, Ring(written, written))
+    gl.warp_specialize(
+        [
+            (narrow_role, (call, buffers, exchange, 0, SPEC)),
+            (narrow_role, (call, buffers, exchange, 1, SPEC)),
+            (stream_queries_role, (call, buffers, SPEC)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=SPEC.registers,
+    )
