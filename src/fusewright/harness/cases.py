@@ -21,6 +21,7 @@ class Trial:
 
     call: Callable[[], Mapping[str, torch.Tensor]]
     expect: Callable[[], Mapping[str, Expected]]  # runs first, so `call` may overwrite its inputs
+    varying: tuple[str, ...] = ()  # results whose bits may differ from run to run, and so get no digest
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,6 @@ def check(case: CheckCase, backend: str, device: torch.device, seed: int = 0) ->
             trial = case.build(Inputs(device, seed))
         with backends.backend(backend):
             actual, verdict = attempt(trial)
-        return Outcome(verdict, {name: digests.digest(tensor) for name, tensor in actual.items()})
+        return Outcome(verdict, {name: digests.digest(actual[name]) for name in actual if name not in trial.varying})
     except Exception as error:
         return Outcome(accuracy.Verdict(problem=accuracy.describe(error)))
