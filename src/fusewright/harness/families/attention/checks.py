@@ -1,0 +1,131 @@
+"""Attention and its gradients on small inputs, with peaked softmaxes, outliers, and NaN around every tensor."""
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusewright import attention
+from fusewright.attention import IntervalMask, config, masks
+from fusewright.attention.reference import attend
+from fusewright.harness.accuracy import Expected
+from fusewright.harness.cases import CheckCase, Trial
+from fusewright.harness.families.attention import judging, twelve
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime.target import INTERPRETER, Target
+
+RUN = 150  # keys that share their ranges in a random mask, so that it has tiles of all three kinds
+
+
+def _among_nan(values: torch.Tensor) -> torch.Tensor:
+    """A view, with NaN after each sequence and each head."""
+    return torch.nn.functional.pad(values, (0, 8, 0, 0, 0, 3), value=torch.nan)[:, :-3, :, :-8]
+
+
+@dataclass(frozen=True)
+class Attention:
+    mask: str | None = None  # one of the twelve, or "random"
+    queries: int = 260
+    keys: int = 260
+    batch: int = 1
+    heads: int = 1
+    kv_heads: int = 1
+    dim: int = 128
+    value_dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    deterministic: bool = True
+    soft_cap: float | None = None
+    with_sinks: bool = False
+    mask_heads: int = 1  # of a random mask
+
+    def case(self, name: str) -> CheckCase:
+        return CheckCase(name, "attention.attention", self, tuned=True)
+
+    def _indices(self, inputs: Inputs) -> torch.Tensor:
+        """Ranges that overlap, are empty, and pass both ends. Every 97th key has its own."""
+        shape = self.batch, self.mask_heads, self.keys, 4
+        indices = inputs.integers(self.queries + 80, *shape) - 40
+        keys = torch.arange(self.keys, device=inputs.device)
+        return indices[:, :, torch.where(keys % 97 == 96, keys, keys // RUN)].int()
+
+    def __call__(self, inputs: Inputs) -> Trial:
+        def draw(tokens: int, heads: int, dim: int) -> torch.Tensor:
+            return _among_nan(inputs.with_outliers(self.batch, tokens, heads, dim, dtype=self.dtype))
+
+        q, d_out = (draw(self.queries, self.heads, dim) for dim in (self.dim, self.value_dim))
+        k, v = (draw(self.keys, self.kv_heads, dim) for dim in (self.dim, self.value_dim))
+        sinks = [inputs.normal(self.heads) + 3] if self.with_sinks else []
+        d_lse, indices = inputs.normal(self.batch, self.heads, self.queries), self._indices(inputs)
+        sm_scale = 1.3 * self.dim**-0.5  # scores get a standard deviation near 2, so a few keys carry each softmax
+
+        def build_mask() -> IntervalMask | None:
+            if self.mask == "random":
+                return IntervalMask.from_flashmask(indices, causal=False, seqlen_q=self.queries)
+            return twelve.build(self.mask, self.keys, inputs.device) if self.mask else None
+
+        def differentiate(leaves: list[torch.Tensor], out: torch.Tensor, lse: torch.Tensor) -> dict[str, torch.Tensor]:
+            gradients = torch.autograd.grad((out, lse), leaves, (d_out.to(out.dtype), d_lse.to(lse.dtype)))
+            return {"out": out.detach(), "lse": lse.detach(), **dict(zip(judging.GRADIENTS, gradients, strict=False))}
+
+        def call() -> dict[str, torch.Tensor]:
+            leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v, *sinks)]
+            results = attention.attention(
+                leaves[0], leaves[1], leaves[2], build_mask(), causal=self.causal, sm_scale=sm_scale, return_lse=True,
+                deterministic=self.deterministic, soft_cap=self.soft_cap, sinks=leaves[3] if sinks else None,
+            )  # fmt: skip
+            with nullcontext() if self.deterministic else judging.default_algorithms():
+                return differentiate(leaves, *results)
+
+        def plain(visible: torch.Tensor, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+            leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v, *sinks)]
+            results = attend(leaves[0], leaves[1], leaves[2], visible, sm_scale, self.soft_cap, *leaves[3:])
+            return differentiate(leaves, *results)
+
+        def expect() -> dict[str, Expected]:
+            mask = build_mask() or masks.full(self.keys, seqlen_q=self.queries, device=inputs.device)
+            visible = (mask.with_causal() if self.causal else mask).to_dense()
+            exact, naive = plain(visible, torch.float64), plain(visible, self.dtype)
+            found = {name: judging.expected(name, exact[name], self.dtype, naive[name]) for name in exact}
+            if sinks:  # too few numbers for the naive error to be a steady measure
+                found["d_sinks"] = judging.expected("d_sinks", exact["d_sinks"], torch.float32)
+            return found
+
+        return Trial(call, expect, varying=() if self.deterministic else ("dq",))
+
+
+_FAST = Attention(deterministic=False)
+_OTHERS = {
+    "unmasked/more-queries": replace(_FAST, queries=300, keys=127, causal=True, heads=2),
+    "random/grouped": replace(_FAST, mask="random", queries=130, keys=300, heads=2, mask_heads=2, with_sinks=True),
+    "random/192+128": Attention("random", 129, 200, dim=192, causal=True, soft_cap=5.0),
+}
+CHECKS = [
+    *(Attention(name).case(f"mask/{name}") for name in twelve.NAMES),
+    *(case.case(name) for name, case in _OTHERS.items()),
+]
+
+
+def configs(target: Target) -> list[CheckCase]:
+    """Every width, kind of backward and soft cap; dtypes and masks take turns.
+
+    On a GPU there are more blocks than multiprocessors, so that a Hopper program takes several.
+    """
+    large = Attention(queries=1025, keys=1100, batch=3, heads=12, kv_heads=6)
+    base = Attention(queries=130, keys=140, heads=2) if target is INTERPRETER else large
+    dims = [*config.HOPPER_TILINGS, (8, 8), (96, 72), (136, 200)]
+    cases = []
+    for number, ((dim, value_dim), soft_cap) in enumerate(itertools.product(dims, (None, 5.0))):
+        fused = target.is_hopper and max(dim, value_dim) <= 128
+        for deterministic in (False, True) if fused else (True,):
+            turn = number + number // 2 + deterministic
+            case = replace(
+                base, dim=dim, value_dim=value_dim, soft_cap=soft_cap, deterministic=deterministic,
+                dtype=torch.float16 if number % 4 == 1 else torch.bfloat16, with_sinks=number % 3 == 0,
+                mask=None if turn % 4 == 3 else "random", causal=turn % 2 == 1,
+                mask_heads=(1, base.kv_heads, base.heads)[turn % 3],
+            )  # fmt: skip
+            kind = ("deterministic" if deterministic else "default") + ("-capped" if soft_cap else "")
+            cases.append(case.case(f"config/{dim}+{value_dim}/{kind}"))
+    return cases

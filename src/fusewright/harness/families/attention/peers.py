@@ -1,0 +1,70 @@
+"""cuDNN and FlexAttention, which come with PyTorch, on views of the same tensors as ours."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusewright.attention import IntervalMask
+from fusewright.attention.masks.reference import own_rows
+from fusewright.harness.cases import Contender, Peer
+from fusewright.harness.families.attention.problems import Problem
+from fusewright.harness.inputs import BulkInputs
+
+MOST_FLEX_TOKENS = 32_768  # its block mask is made from a dense one
+
+
+def _swapped(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _cudnn(problem: Problem) -> Contender:
+    """The operators themselves, since a backward through autograd cannot be captured without its forward."""
+    q, k, v, d_out = _swapped(problem.q, problem.k, problem.v, problem.d_out)
+    forward = partial(torch.ops.aten._scaled_dot_product_cudnn_attention, q, k, v, None, True, 0.0, problem.causal)
+    if problem.direction == "forward":
+        return problem.contender(lambda: _swapped(forward()[0]))
+    out, lse, *lengths, seed, offset, _ = forward()
+    arguments = d_out, q, k, v, out, lse, seed, offset, None, *lengths, 0.0, problem.causal
+    return problem.contender(lambda: _swapped(*torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*arguments)))
+
+
+def _compiled_flex(inputs: BulkInputs) -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+def block_mask(mask: IntervalMask) -> Any:
+    """Its function reads the ranges from tensors, so that one compilation serves every mask of a length."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    _, _, queries, keys = mask.shape
+    start, end, second_start, second_end = (column.clone() for column in mask.bounds[0, 0].unbind(-1))
+    if mask.causal:  # in each of the twelve, the second range is then empty, or lies before the key's own row
+        second_start, second_end = torch.zeros_like(start), own_rows(queries, keys, mask.device).int()
+
+    def visible(batch: Any, head: Any, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return ((row < start[key]) | (row >= end[key])) & ((row < second_start[key]) | (row >= second_end[key]))
+
+    return create_block_mask(visible, None, None, queries, keys, device=mask.device)
+
+
+def _flex(problem: Problem, mask: IntervalMask, inputs: BulkInputs) -> Contender:
+    """Its block mask is made once, and is not timed. Neither is our mask."""
+    grouped = problem.q.shape[2] != problem.k.shape[2]
+    flex = partial(inputs.shared(_compiled_flex), block_mask=block_mask(mask), enable_gqa=grouped)
+
+    def run() -> Sequence[torch.Tensor]:
+        return problem.train(lambda *tensors: flex(*_swapped(*tensors)).transpose(1, 2))
+
+    return problem.contender(run)
+
+
+def peers(problem: Problem, inputs: BulkInputs) -> list[Peer]:
+    if problem.mask is None and problem.direction != "both":
+        return [Peer("cuDNN", "torch", partial(_cudnn, problem))]
+    if problem.mask is not None and problem.direction == "both" and problem.mask.seqlen_q <= MOST_FLEX_TOKENS:
+        return [Peer("FlexAttention", "torch", partial(_flex, problem, problem.mask, inputs))]
+    return []
