@@ -1,5 +1,5 @@
 """The calls of other tools, served by fusewright's kernels."""
 
-from fusewright.compat import aiter, flash_mla, gpumode, ixformer
+from fusewright.compat import aiter, flash_attn, flash_mla, gpumode, ixformer, paddle
 
-__all__ = ["aiter", "flash_mla", "gpumode", "ixformer"]
+__all__ = ["aiter", "flash_attn", "flash_mla", "gpumode", "ixformer", "paddle"]
