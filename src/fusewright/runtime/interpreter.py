@@ -4,6 +4,7 @@ It keeps those types as integers: it multiplies and compares their bit patterns,
 converts. Inside `exact_floats` it computes through fp32 and rounds as PyTorch does.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,20 @@ def _narrow(handle: Any, target: Any) -> Any:
     if dtype.itemsize == 1:
         values = values.clamp(-448, 448)  # the GPU saturates
     return type(handle)(values.to(dtype).view(bits).numpy(), target)
+
+
+def _skip_idle_work(interpreter: Any, patches: ExitStack) -> None:
+    """Halves a launch's time. Each device call patches the language anew, and overflow is computed but not reported."""
+    patch_language, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    patches.enter_context(mock.patch.object(interpreter, "_patch_lang", patch_once))
+    patches.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", options))
 
 
 @contextmanager
@@ -62,4 +77,5 @@ def exact_floats() -> Iterator[None]:
     with _one_kernel_at_a_time, ExitStack() as patches:
         patches.enter_context(mock.patch.multiple(builder, **methods))
         patches.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_for_numpy_2))
+        _skip_idle_work(interpreter, patches)
         yield
