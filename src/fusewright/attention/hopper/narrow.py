@@ -53,7 +53,7 @@ def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexp
     d_out = tiles(gradients.tiles, d_out_slot)
     pending_d_weights = products.start_scores(kept_rows(kept.second, kept_slot, turn, 64 * HALF), d_out)
 
-    EARLY: gl.constexpr = SPEC.rows == 64  # whether there are registers to read the vectors into ahead of a wait
+    EARLY: gl.constexpr = SPEC.rows == 64  # whether there are registers to read the LSE into ahead of the wait
     if EARLY:
         lse = products.per_query(queries, slot, SPEC.rows)
     scores = softmax.capped(call, warpgroup_mma_wait(1, deps=[pending_scores]), SPEC)
@@ -63,11 +63,8 @@ def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexp
         lse = products.per_query(queries, slot, SPEC.rows)
     weights = gl.exp2(scores * call.sizes.scale_log2 - lse)
     products.delay_wait(gradients.ring, turn, SPEC)
-    if EARLY:
-        delta = products.per_query(gradients, d_out_slot, SPEC.rows)
     d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
-    if not EARLY:
-        delta = products.per_query(gradients, d_out_slot, SPEC.rows)
+    delta = products.per_query(gradients, d_out_slot, SPEC.rows)
     d_scores = (softmax.sloped(weights, scores, SPEC) * (d_weights - delta)).to(q[0].dtype)
     weights_operand, scores_operand = products.as_operand(weights.to(q[0].dtype), dv), products.as_operand(d_scores, dk)
     pending_dv = warpgroup_mma(weights_operand, d_out[0], dv, is_async=True)

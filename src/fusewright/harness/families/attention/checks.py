@@ -51,11 +51,13 @@ class Attention:
         return indices[:, :, torch.where(keys % 97 == 96, keys, keys // RUN)].int()
 
     def __call__(self, inputs: Inputs) -> Trial:
-        def draw(tokens: int, heads: int, dim: int) -> torch.Tensor:
-            return _among_nan(inputs.with_outliers(self.batch, tokens, heads, dim, dtype=self.dtype))
+        def draw(tokens: int, heads: int, dim: int, mean: float = 0.0) -> torch.Tensor:
+            return _among_nan(inputs.with_outliers(self.batch, tokens, heads, dim, dtype=self.dtype) + mean)
 
-        q, d_out = (draw(self.queries, self.heads, dim) for dim in (self.dim, self.value_dim))
-        k, v = (draw(self.keys, self.kv_heads, dim) for dim in (self.dim, self.value_dim))
+        # A sink's gradient is one sum over all rows. Without a mean, it could cancel to nearly nothing by chance.
+        mean = 2 * self.value_dim**-0.5 * self.with_sinks
+        q, d_out = draw(self.queries, self.heads, self.dim), draw(self.queries, self.heads, self.value_dim, mean)
+        k, v = draw(self.keys, self.kv_heads, self.dim), draw(self.keys, self.kv_heads, self.value_dim, mean)
         sinks = [inputs.normal(self.heads) + 3] if self.with_sinks else []
         d_lse, indices = inputs.normal(self.batch, self.heads, self.queries), self._indices(inputs)
         sm_scale = 1.3 * self.dim**-0.5  # scores get a standard deviation near 2, so a few keys carry each softmax
