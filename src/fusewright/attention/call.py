@@ -74,7 +74,8 @@ def check(inputs: Inputs) -> None:
 
 def shape_of(inputs: Inputs, options: Options) -> config.Shape:
     (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = inputs.q.shape, inputs.v.shape
-    return config.Shape(batch, heads, kv_heads, queries, keys, dim, value_dim, options.soft_cap > 0)
+    masked, capped = inputs.bounds is not None, options.soft_cap > 0
+    return config.Shape(batch, heads, kv_heads, queries, keys, dim, value_dim, masked, capped)
 
 
 def empty_results(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:

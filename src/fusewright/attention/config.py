@@ -1,6 +1,7 @@
 """Chooses attention's kernels, their tiles, and the order of their work."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusewright.runtime.target import Target
 
@@ -8,8 +9,10 @@ TILE = 128  # the side of the tiles that a mask classifies; each side of a kerne
 LIST_HEADER = 2
 MOST_MASKED_TOKENS = (2**15 - 1) * TILE  # a list numbers its tiles in int16
 CLASSIFIED_TILES, LISTED_TILES = 64, 128  # at a time, in the two kernels that prepare a mask
-DELTA_ROWS = 32
+DELTA_ROWS = 64
 MOST_DIM = 256
+LARGE_CAP = 256  # up to this soft cap, a short form of tanh keeps scores within 2e-4
+WORKSPACE_BYTES = 512 * 2**20  # for stored dS
 SECTION_BYTES = 24 * 2**20  # what the heads that are in progress together may stream: half of an H100's L2
 
 
@@ -22,32 +25,43 @@ class Shape:
     keys: int
     dim: int
     value_dim: int
+    masked: bool
     capped: bool
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A "forward" or "dq" kernel keeps `rows` queries and streams keys. The others keep `keys` and stream queries."""
+    """A kernel keeps `rows` queries and streams keys past them, or keeps `keys` and streams queries."""
 
-    kernel: str  # "forward", "dq" or "dkv"; on Hopper the last is "fused", "narrow" or "wide"
+    kernel: str  # "forward", "dq" or "dkv"; on Hopper the last is "fused", "narrow" or "wide", and there is "dq_product"
     rows: int
     keys: int
     stages: int  # of K, or of Q
-    second_stages: int = 2  # on Hopper: of V, or of dO
+    second_stages: int = 2  # on Hopper: of V, dS or dO
     kept_stages: int = 1  # on Hopper: of what is kept. With 2, the next piece of work arrives during this one
     registers: tuple[int, int] = (240, 24)  # on Hopper: for a thread that multiplies, and for one of the loader
     late_wait: bool = False  # on Hopper: whether a warpgroup's exponentials run under a product of its own
+    stores: bool = False  # on Hopper: whether it writes dS to the workspace, for "dq_product"
     warps: int = 4  # on Hopper, of each role
 
     @property
     def keeps_keys(self) -> bool:
-        return self.kernel not in ("forward", "dq")
+        return self.kernel not in ("forward", "dq", "dq_product")
+
+
+class Tilings(NamedTuple):
+    """The forward, and the kernels of each way to take the backward."""
+
+    forward: Tiling
+    recomputed: tuple[Tiling, ...]  # seven products, and no workspace
+    stored: tuple[Tiling, ...] = ()  # five products, with dS passing through memory
+    fused: tuple[Tiling, ...] = ()  # five products, with atomics
 
 
 @dataclass(frozen=True)
 class Pass:
     tiling: Tiling
-    programs: int
+    blocks: int  # of each head
     section: int  # heads whose blocks are dealt out together, the longest first
 
 
@@ -56,33 +70,36 @@ class Config:
     width: int  # the head dims, as the kernels pad them
     value_width: int
     passes: tuple[Pass, ...]
+    round_heads: int  # KV heads, over all sequences, that go through the passes together
+    most_programs: int
+    workspace_bytes: int
 
 
-# By padded widths: the forward, dK and dV, dQ, and where it exists the kernel that gives all three gradients.
+# By padded widths.
 HOPPER_TILINGS = {
-    (64, 64): (
-        Tiling("forward", 128, 128, 3, 3, kept_stages=2, late_wait=True),
-        Tiling("narrow", 128, 128, 3, 3, kept_stages=2),
-        Tiling("dq", 128, 128, 3, 3, kept_stages=2),
-        Tiling("fused", 128, 128, 2, 2, kept_stages=2),
+    (64, 64): Tilings(
+        forward=Tiling("forward", 128, 128, 3, 3, kept_stages=2, late_wait=True),
+        recomputed=(Tiling("narrow", 128, 128, 3, 3, kept_stages=2), Tiling("dq", 128, 128, 3, 3, kept_stages=2)),
+        fused=(Tiling("fused", 128, 128, 2, 2, kept_stages=2),),
     ),
-    (128, 128): (
-        Tiling("forward", 128, 128, 2, 2, kept_stages=2),
-        Tiling("narrow", 64, 128, 3, 2, kept_stages=2),
-        Tiling("dq", 128, 128, 2, 2),
-        Tiling("fused", 64, 128, 2, 2),
+    (128, 128): Tilings(
+        forward=Tiling("forward", 128, 128, 2, 2, kept_stages=2),
+        recomputed=(Tiling("narrow", 64, 128, 3, 2, kept_stages=2), Tiling("dq", 128, 128, 2, 2)),
+        stored=(Tiling("narrow", 64, 128, 3, 3, stores=True), Tiling("dq_product", 128, 64, 6, 6, kept_stages=2)),
+        fused=(Tiling("fused", 64, 128, 2, 2),),
     ),
-    (192, 128): (
-        Tiling("forward", 128, 128, 2, 2),
-        Tiling("wide", 64, 64, 3, 3, kept_stages=2),
-        Tiling("dq", 128, 64, 3, 3),
+    (192, 128): Tilings(
+        forward=Tiling("forward", 128, 128, 2, 2),
+        recomputed=(Tiling("wide", 64, 64, 3, 3, kept_stages=2), Tiling("dq", 128, 64, 3, 3)),
+        stored=(Tiling("wide", 64, 64, 3, 3, stores=True), Tiling("dq_product", 128, 64, 5, 5, kept_stages=2)),
     ),
-    (256, 256): (
-        Tiling("forward", 128, 64, 2, 2),
-        Tiling("wide", 64, 64, 2, 2),
-        Tiling("dq", 128, 64, 2, 1),
+    (256, 256): Tilings(
+        forward=Tiling("forward", 128, 64, 2, 2),
+        recomputed=(Tiling("wide", 64, 64, 2, 2), Tiling("dq", 128, 64, 2, 1)),
+        stored=(Tiling("wide", 64, 64, 2, 2, stores=True), Tiling("dq_product", 128, 64, 4, 4, kept_stages=2)),
     ),
 }
+CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)  # 128 rows leave no registers for the soft cap
 
 
 def blocks(length: int, size: int = TILE) -> int:
@@ -93,32 +110,61 @@ def _portable_width(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def _portable_tilings(width: int, target: Target) -> tuple[Tiling, ...]:
+def _portable_tilings(width: int, target: Target) -> Tilings:
     roomy = target.shared_bytes > 160_000
     stages = 1 if target.vendor == "hip" else 2
-    if width <= 64:
+    if target.vendor == "interpreter":  # its time goes by steps, whatever their size
+        kept, forward, backward = (128, 128, 128) if width >= 128 else (64, 64, 64) if width == 16 else (128, 128, 64)
+    elif width <= 64:
         kept, forward, backward = 128, 64, 64 if roomy else 32
     elif width == 128:
         kept, forward, backward = (128, 64, 32) if roomy else (64, 32, 32)
     else:
         kept, forward, backward = (64, 32, 32) if roomy else (32, 32, 16)
-    return (
+    return Tilings(
         Tiling("forward", kept, forward, stages, warps=8 if kept * width > 8192 else 4),
-        Tiling("dkv", backward, kept, stages, warps=8),
-        Tiling("dq", kept, backward, stages, warps=8),
+        (Tiling("dkv", backward, kept, stages, warps=8), Tiling("dq", kept, backward, stages, warps=8)),
     )
 
 
-def _pass(tiling: Tiling, shape: Shape, most_programs: int) -> Pass:
+def _stored_bytes(shape: Shape) -> int:
+    """Of one KV head's dS."""
+    return 2 * shape.heads // shape.kv_heads * blocks(shape.queries) * blocks(shape.keys) * TILE**2
+
+
+def _stored_heads(shape: Shape, tiling: Tiling, target: Target) -> int:
+    """How many KV heads a round of the stored backward takes. 0 if its rounds would leave too much of the GPU idle."""
+    heads, fit = shape.batch * shape.kv_heads, WORKSPACE_BYTES // _stored_bytes(shape)
+    if fit == 0 or fit >= heads:
+        return min(fit, heads)
+    round_heads = blocks(heads, blocks(heads, fit))
+    count = round_heads * blocks(shape.keys, tiling.keys)
+    waves = blocks(count, target.multiprocessors)
+    return round_heads if waves > 1 and count >= 0.85 * waves * target.multiprocessors else 0
+
+
+def _backward(shape: Shape, tilings: Tilings, target: Target, deterministic: bool) -> tuple[tuple[Tiling, ...], int]:
+    """The kernels, and if they store dS the KV heads of a round."""
+    if tilings.fused and not deterministic:
+        return tilings.fused, 0
+    # A mask may make rounds short. The narrow kernel gains too little from them to take that risk.
+    if tilings.stored and not (shape.masked and tilings.stored[0].kernel == "narrow"):
+        if round_heads := _stored_heads(shape, tilings.stored[0], target):
+            return tilings.stored, round_heads
+    keys, queries = tilings.recomputed
+    return (CAPPED_NARROW if shape.capped and keys.kernel == "narrow" else keys, queries), 0
+
+
+def _pass(tiling: Tiling, shape: Shape, stored_heads: int) -> Pass:
     group, row_bytes = shape.heads // shape.kv_heads, 2 * (shape.dim + shape.value_dim)
-    if tiling.keeps_keys:
-        row_bytes += 4 * shape.dim * (tiling.kernel == "fused")
-        heads, count = shape.batch * shape.kv_heads, blocks(shape.keys, tiling.keys)
-        section = SECTION_BYTES // max(1, group * shape.queries * row_bytes)
-    else:
-        heads, count = shape.batch * shape.heads, blocks(shape.queries, tiling.rows)
-        section = SECTION_BYTES // max(1, shape.keys * row_bytes) * group
-    return Pass(tiling, min(heads * count, most_programs), max(1, min(section, heads)))
+    row_bytes += 4 * shape.dim * (tiling.kernel == "fused")
+    streamed_rows = group * shape.queries if tiling.keeps_keys else shape.keys
+    section = stored_heads or max(1, min(SECTION_BYTES // (streamed_rows * row_bytes), shape.batch * shape.kv_heads))
+    if not tiling.keeps_keys:
+        return Pass(tiling, blocks(shape.queries, tiling.rows), section * group)
+    # Stored tiles are read whole, so they must be written whole.
+    keys = blocks(shape.keys) * TILE if tiling.stores else shape.keys
+    return Pass(tiling, blocks(keys, tiling.keys), section)
 
 
 def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, deterministic: bool) -> Config:
@@ -128,7 +174,11 @@ def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, determ
     else:
         widths = _portable_width(shape.dim), _portable_width(shape.value_dim)
         tilings = _portable_tilings(max(widths), target)
-    forward, keys, queries, *fused = tilings
-    chosen = [forward] if not backward else fused if fused and not deterministic else [keys, queries]
-    most_programs = target.multiprocessors if hopper else 2**31 - 1
-    return Config(*widths, tuple(_pass(tiling, shape, most_programs) for tiling in chosen))
+    chosen, stored_heads = _backward(shape, tilings, target, deterministic) if backward else ((tilings.forward,), 0)
+    return Config(
+        *widths,
+        passes=tuple(_pass(tiling, shape, stored_heads) for tiling in chosen),
+        round_heads=stored_heads or shape.batch * shape.kv_heads,
+        most_programs=target.multiprocessors if hopper else 2**31 - 1,
+        workspace_bytes=stored_heads * _stored_bytes(shape),
+    )

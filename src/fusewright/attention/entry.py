@@ -7,15 +7,16 @@ import triton.language as tl
 
 
 class Spec(NamedTuple):
-    """What a kernel is compiled for. The fields from `rows` on are as in `config.Tiling`."""
+    """What a kernel is compiled for. The fields from `kernel` on are as in `config.Tiling`."""
 
     dim: int
     value_dim: int
     width: int
     value_width: int
     capped: bool
-    keeps_keys: bool
+    large_cap: bool
     kernel: str
+    keeps_keys: bool
     rows: int
     keys: int
     stages: int
@@ -23,6 +24,7 @@ class Spec(NamedTuple):
     kept_stages: int
     registers: tuple[int, int]
     late_wait: bool
+    stores: bool
 
     def wrapped(self) -> "Spec":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""
@@ -45,6 +47,7 @@ class Tensors(NamedTuple):
     dk: Any = None
     dv: Any = None
     dq_sums: Any = None
+    d_scores: Any = None
     sinks: Any = None  # this and the next two are empty where `Sizes` says that there are none
     bounds: Any = None
     lists: Any = None
@@ -63,7 +66,6 @@ class Strides(NamedTuple):
 class Sizes(NamedTuple):
     """Kernels take these one by one, since Triton would compile anew for 1 or a multiple of 16 inside a tuple."""
 
-    batch: int
     heads: int
     group: int  # query heads for each KV head
     queries: int
@@ -73,10 +75,13 @@ class Sizes(NamedTuple):
     mask_batch_step: int  # between the masks of two sequences, in masks
     mask_group: int  # query heads for each mask head
     with_sinks: int
-    section: int
     sm_scale: float
     cap_scale: float  # turns a product into the argument of the soft cap's tanh
     scale_log2: float  # turns a product, or that tanh, into a score in base 2
+    first_head: int = 0  # of a launch, counting the heads of all sequences; KV heads in a kernel that keeps keys
+    head_count: int = 0
+    blocks: int = 0  # this and the next are as in `config.Pass`
+    section: int = 0
 
 
 class Maps(NamedTuple):
@@ -88,6 +93,7 @@ class Maps(NamedTuple):
     d_out: Any
     lse_log2: Any
     delta: Any
+    d_scores: Any
 
 
 class Call(NamedTuple):
@@ -97,22 +103,22 @@ class Call(NamedTuple):
     sizes: Any
 
 
-NO_MAPS = (None,) * 8
+NO_MAPS = (None,) * 9
 
 
 def _enter(
-    tensors, strides, q_map, q_tail_map, k_map, k_tail_map, v_map, d_out_map, lse_map, delta_map,
-    batch, heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks, section,
-    sm_scale, cap_scale, scale_log2, SPEC: tl.constexpr, BODY: tl.constexpr,
+    tensors, strides, q_map, q_tail_map, k_map, k_tail_map, v_map, d_out_map, lse_map, delta_map, scores_map,
+    heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks,
+    sm_scale, cap_scale, scale_log2, first_head, head_count, blocks, section, SPEC: tl.constexpr, BODY: tl.constexpr,
 ):  # fmt: skip
     sizes = Sizes(
-        batch, heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks, section,
-        sm_scale, cap_scale, scale_log2,
+        heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks,
+        sm_scale, cap_scale, scale_log2, first_head, head_count, blocks, section,
     )  # fmt: skip
     if q_tail_map is None:
-        maps = Maps((q_map,), (k_map,), (v_map,), (d_out_map,), lse_map, delta_map)
+        maps = Maps((q_map,), (k_map,), (v_map,), (d_out_map,), lse_map, delta_map, scores_map)
     else:
-        maps = Maps((q_map, q_tail_map), (k_map, k_tail_map), (v_map,), (d_out_map,), lse_map, delta_map)
+        maps = Maps((q_map, q_tail_map), (k_map, k_tail_map), (v_map,), (d_out_map,), lse_map, delta_map, scores_map)
     BODY(Call(tensors, strides, maps, sizes), SPEC)
 
 

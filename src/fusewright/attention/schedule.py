@@ -32,18 +32,8 @@ def tile_count(length):
 
 
 @triton.jit
-def _heads_and_blocks(call, SPEC: tl.constexpr):
-    if SPEC.keeps_keys:
-        heads, blocks = call.sizes.heads // call.sizes.group, (call.sizes.keys + (SPEC.keys - 1)) // SPEC.keys
-    else:
-        heads, blocks = call.sizes.heads, (call.sizes.queries + (SPEC.rows - 1)) // SPEC.rows
-    return heads, blocks
-
-
-@triton.jit
-def block_count(call, SPEC: tl.constexpr):
-    heads, blocks = _heads_and_blocks(call, SPEC)
-    return call.sizes.batch * heads * blocks
+def block_count(call):
+    return call.sizes.head_count * call.sizes.blocks
 
 
 @triton.jit
@@ -52,12 +42,12 @@ def locate(call, number, SPEC: tl.constexpr):
 
     Counting from the end puts the one short section first, so that the last has short blocks for every program.
     """
-    heads, blocks = _heads_and_blocks(call, SPEC)
-    from_end = block_count(call, SPEC) - 1 - number
-    first_head = from_end // (call.sizes.section * blocks) * call.sizes.section
-    section, place = tl.minimum(call.sizes.section, call.sizes.batch * heads - first_head), from_end - first_head * blocks
-    head, rank = first_head + place % section, place // section
-    first = (blocks - 1 - rank) * SPEC.keys if SPEC.keeps_keys else rank * SPEC.rows
+    sizes, from_end = call.sizes, block_count(call) - 1 - number
+    before = from_end // (sizes.section * sizes.blocks) * sizes.section
+    section, place = tl.minimum(sizes.section, sizes.head_count - before), from_end - before * sizes.blocks
+    head, rank = sizes.first_head + before + place % section, place // section
+    heads = sizes.heads // sizes.group if SPEC.keeps_keys else sizes.heads
+    first = (sizes.blocks - 1 - rank) * SPEC.keys if SPEC.keeps_keys else rank * SPEC.rows
     return Block(head // heads, head % heads, first)
 
 

@@ -12,9 +12,10 @@ def capped(call, products, SPEC: tl.constexpr):
     """The products, or under a soft cap their tanh. `scale_log2` turns either into scores."""
     if SPEC.capped:
         x = products * call.sizes.cap_scale
-        # Near 0 the closed form cancels, by an amount that a large cap would magnify.
-        series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
-        products = tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+        root = tl.rsqrt(tl.exp2(products * (call.sizes.cap_scale * (2 * LOG2_E))) + 1.0)  # a division costs more
+        products = 1.0 - 2.0 * root * root
+        if SPEC.large_cap:  # near 0 the closed form cancels, by an amount that the cap magnifies
+            products = tl.where(tl.abs(x) < 0.1, x + x * x * x * (x * x * (2 / 15) - 1 / 3), products)
     return products
 
 

@@ -3,12 +3,13 @@
 from triton.experimental import gluon
 
 from fusewright.attention.entry import entry_point
-from fusewright.attention.hopper import dq, forward, narrow, wide
+from fusewright.attention.hopper import dq, dq_product, forward, narrow, wide
 
 entry = entry_point(gluon.jit)
 BODIES = {
     "forward": forward.attention_forward,
     "dq": dq.attention_dq,
+    "dq_product": dq_product.attention_dq_product,
     "fused": narrow.attention_narrow,
     "narrow": narrow.attention_narrow,
     "wide": wide.attention_wide,

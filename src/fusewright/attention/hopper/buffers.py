@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.attention import masking, schedule
+from fusewright.attention import schedule
+from fusewright.attention.masking import WORD
 from fusewright.runtime.hopper import acquire, make_ring, opaque_zero, plain_layout
 
 FIELDS = gl.constexpr(8)
@@ -23,7 +24,7 @@ class Work(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """Q, and dO in the backward; or K and V."""
+    """Q, and dO in the backward; or K and V; or nothing but the headers."""
 
     first: Any
     second: Any
@@ -40,9 +41,9 @@ class Stream(NamedTuple):
 class Buffers(NamedTuple):
     kept: Any
     first: Any  # K, or Q
-    second: Any  # V, or dO
+    second: Any  # V, dS or dO
     words: Any  # in the first stream's slot, for a partial tile: [words of rows, keys], as in `masking.visible_words`
-    places: Any  # in the same slot, for the fused backward: the step's `schedule.padded_row`
+    places: Any  # in the same slot, where the step's dQ or dS goes: a `schedule.padded_row` or a `workspace.piece_row`
 
 
 @gluon.jit
@@ -69,19 +70,22 @@ def _stream(maps, vector_map, SLOTS: gl.constexpr):
 
 @gluon.jit
 def allocate(call, SPEC: gl.constexpr):
-    maps, second, places = call.maps, (), ()
+    maps, first, second, words, places = call.maps, (), (), (), ()
     if SPEC.keeps_keys:
         first, second = _matrix(maps.k, SPEC.kept_stages), _matrix(maps.v, SPEC.kept_stages)
         streams = _stream(maps.q, maps.lse_log2, SPEC.stages), _stream(maps.d_out, maps.delta, SPEC.second_stages)
+    elif SPEC.kernel == "dq_product":
+        streams = _stream(maps.k, None, SPEC.stages), _stream((maps.d_scores,), None, SPEC.second_stages)
     else:
         first = _matrix(maps.q, SPEC.kept_stages)
         if SPEC.kernel == "dq":
             second = _matrix(maps.d_out, SPEC.kept_stages)
         streams = _stream(maps.k, None, SPEC.stages), _stream(maps.v, None, SPEC.second_stages)
-    if SPEC.kernel == "fused":
-        places = (gl.allocate_shared_memory(gl.int32, [SPEC.stages, 4], plain_layout(1)),)
+    if SPEC.kernel != "dq_product":
+        words = gl.allocate_shared_memory(gl.int32, [SPEC.stages, SPEC.rows // WORD, SPEC.keys], plain_layout(2))
+    if SPEC.kernel == "fused" or SPEC.stores:
+        places = gl.allocate_shared_memory(gl.int32, [SPEC.stages, 4], plain_layout(1))
     headers = gl.allocate_shared_memory(gl.int32, [SPEC.kept_stages, FIELDS], plain_layout(1))
-    words = gl.allocate_shared_memory(gl.int32, [SPEC.stages, SPEC.rows // masking.WORD, SPEC.keys], plain_layout(2))
     kept = Kept(first, second, headers, make_ring(SPEC.kept_stages, 1, 2))
     return Buffers(kept, streams[0], streams[1], words, places)
 
@@ -125,6 +129,11 @@ def read_fields(buffer, COUNT: gl.constexpr):
     for field in gl.static_range(COUNT):
         scalars += (gl.sum(gl.where(numbers == field, fields, 0), 0),)
     return scalars
+
+
+@gluon.jit
+def read_place(buffers, slot):
+    return read_fields(buffers.places.index(slot), 1)[0]
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fusewright.attention import masking, schedule
+from fusewright.attention.hopper import workspace
 from fusewright.attention.hopper.buffers import DONE, write_fields
 from fusewright.runtime.hopper import barrier, copy_tile, publish, reserve
 
@@ -32,7 +33,10 @@ def _send_kept(call, kept, round, block, partial, steps, SPEC: gl.constexpr):
     ROWS: gl.constexpr = SPEC.keys if SPEC.keeps_keys else SPEC.rows
     slot = reserve(kept.ring, round)
     write_fields(kept.headers.index(slot), (block.batch, block.head, block.first, partial, steps))
-    _expect(kept.ring, slot, 2 * ROWS * (SPEC.width + len(kept.second) * SPEC.value_width))
+    if len(kept.first) == 0:
+        publish(kept.ring, slot)
+    else:
+        _expect(kept.ring, slot, 2 * ROWS * (SPEC.width + len(kept.second) * SPEC.value_width))
     first_maps = call.maps.k if SPEC.keeps_keys else call.maps.q
     second_maps = call.maps.v if SPEC.keeps_keys else call.maps.d_out
     _copy(first_maps, kept.first, kept.ring, slot, block.batch, block.head, block.first)
@@ -74,7 +78,7 @@ def stream_keys_role(call, buffers, SPEC: gl.constexpr):
     K_BYTES: gl.constexpr = 2 * SPEC.keys * SPEC.width
     V_BYTES: gl.constexpr = 2 * SPEC.keys * SPEC.value_width
     number, round, turn = gl.program_id(0), 0, 0
-    while number < schedule.block_count(call, SPEC):
+    while number < schedule.block_count(call):
         block = schedule.locate(call, number, SPEC)
         mask, head = schedule.mask_number(call, block.batch, block.head), block.head // call.sizes.group
         walk = schedule.walk(call, block, mask, SPEC)
@@ -82,10 +86,14 @@ def stream_keys_role(call, buffers, SPEC: gl.constexpr):
         previous = 0
         for step in range(walk.steps):
             first_key = schedule.step_start(call, walk, step, SPEC)
-            if step < walk.partial:
-                _write_words(call, buffers, turn, mask, block.first, first_key, SPEC)
+            if SPEC.kernel != "dq_product":
+                if step < walk.partial:
+                    _write_words(call, buffers, turn, mask, block.first, first_key, SPEC)
             _send_keys(call.maps.k, buffers.first, turn, block.batch, head, first_key, K_BYTES)
-            if SPEC.kernel == "dq":
+            if SPEC.kernel == "dq_product":
+                row = workspace.piece_row(call, block.batch, block.head, block.first, first_key, SPEC)
+                _send_keys((call.maps.d_scores,), buffers.second, turn, 0, 0, row, 2 * SPEC.keys * SPEC.rows)
+            elif SPEC.kernel == "dq":
                 _send_keys(call.maps.v, buffers.second, turn, block.batch, head, first_key, V_BYTES)
             elif step > 0:
                 _send_keys(call.maps.v, buffers.second, turn - 1, block.batch, head, previous, V_BYTES)
@@ -115,7 +123,10 @@ def _send_step(call, buffers, turn, block, head, mask, first_row, PARTIAL: gl.co
         _write_words(call, buffers, turn, mask, first_row, block.first, SPEC)
     slot = reserve(buffers.first.ring, turn)
     if SPEC.kernel == "fused":
-        write_fields(buffers.places[0].index(slot), (place,))
+        write_fields(buffers.places.index(slot), (place,))
+    if SPEC.stores:
+        row = workspace.piece_row(call, block.batch, head, first_row, block.first, SPEC)
+        write_fields(buffers.places.index(slot), (row,))
     Q_BYTES: gl.constexpr = 2 * SPEC.rows * SPEC.width
     _send_queries(maps.q, maps.lse_log2, buffers.first, slot, block.batch, head, first_row, place, Q_BYTES)
 
@@ -124,7 +135,7 @@ def _send_step(call, buffers, turn, block, head, mask, first_row, PARTIAL: gl.co
 def stream_queries_role(call, buffers, SPEC: gl.constexpr):
     """For the kernels that keep keys. The partial tiles of all the heads of a group go before any full one."""
     number, round, turn = gl.program_id(0), 0, 0
-    while number < schedule.block_count(call, SPEC):
+    while number < schedule.block_count(call):
         block = schedule.locate(call, number, SPEC)
         first_head, partial, steps = block.head * call.sizes.group, 0, 0
         for head in range(first_head, first_head + call.sizes.group):

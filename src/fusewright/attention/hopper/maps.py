@@ -4,7 +4,6 @@ A matrix keeps all four of its dimensions, so that rows past a sequence's end an
 zeros, never as a neighbour's values. A width of 192 goes in two parts, since a tile's sides are powers of two.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,21 +26,20 @@ def _matrix(tensor: torch.Tensor | None, rows: int, columns: int) -> Any:
     return TensorDescriptor(tensor, sizes, [*steps, 1], [1, 1, rows, columns], MATRIX_LAYOUT)
 
 
-def describer(chosen: Config, tiling: Tiling) -> Callable[[Tensors], tuple[Any, ...]]:
-    """A function that gives a kernel's maps, in the order of its arguments."""
+def _vector(tensor: torch.Tensor, rows: int) -> Any:
+    return TensorDescriptor(tensor, [tensor.numel()], [1], [rows], VECTOR_LAYOUT)
+
+
+def describe(tensors: Tensors, chosen: Config, tiling: Tiling) -> tuple[Any, ...]:
+    """A kernel's maps, in the order of its arguments."""
     main = 1 << (chosen.width.bit_length() - 1)
     parts = main, chosen.width - main
-
-    def vector(tensor: torch.Tensor) -> Any:
-        return TensorDescriptor(tensor, [tensor.numel()], [1], [tiling.rows], VECTOR_LAYOUT)
-
-    def maps(tensors: Tensors) -> tuple[Any, ...]:
-        return (
-            *(_matrix(tensors.q, tiling.rows, columns) for columns in parts),
-            *(_matrix(tensors.k, tiling.keys, columns) for columns in parts),
-            _matrix(tensors.v, tiling.keys, chosen.value_width),
-            _matrix(tensors.d_out, tiling.rows, chosen.value_width),
-            *((vector(tensors.lse_log2), vector(tensors.delta)) if tiling.keeps_keys else (None, None)),
-        )
-
-    return maps
+    pieces = None if tensors.d_scores is None else tensors.d_scores.view(1, -1, 1, 64)
+    return (
+        *(_matrix(tensors.q, tiling.rows, columns) for columns in parts),
+        *(_matrix(tensors.k, tiling.keys, columns) for columns in parts),
+        _matrix(tensors.v, tiling.keys, chosen.value_width),
+        _matrix(tensors.d_out, tiling.rows, chosen.value_width),
+        *(_vector(tensor, tiling.rows) if tiling.keeps_keys else None for tensor in (tensors.lse_log2, tensors.delta)),
+        _matrix(pieces, tiling.rows, 64),
+    )

@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from fusewright.attention import softmax
-from fusewright.attention.hopper import products, sums
-from fusewright.attention.hopper.buffers import DONE, allocate, await_work, kept_rows, read_fields, tiles
+from fusewright.attention.hopper import products, sums, workspace
+from fusewright.attention.hopper.buffers import DONE, allocate, await_work, kept_rows, read_place, tiles
 from fusewright.attention.hopper.loader import stream_queries_role
 from fusewright.runtime.hopper import Ring, acquire, make_barriers, opaque_zero, publish, release, tile_layout
 
@@ -44,7 +44,7 @@ def _start_dq(buffers, exchange, kept_slot, turn, d_scores, HALF: gl.constexpr, 
 
 
 @gluon.jit
-def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
+def _step(call, buffers, outlet, kept_slot, turn, dk, dv, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
     kept, queries, gradients = buffers.kept, buffers.first, buffers.second
     slot = acquire(queries.ring, turn)
     q = tiles(queries.tiles, slot)
@@ -71,13 +71,15 @@ def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexp
 
     if SPEC.kernel == "fused":
         # dK goes last, so that the tensor cores have work while the atomics are issued.
-        pending_dq = _start_dq(buffers, exchange, kept_slot, turn, d_scores, HALF, SPEC)
+        pending_dq = _start_dq(buffers, outlet, kept_slot, turn, d_scores, HALF, SPEC)
         pending_dk = warpgroup_mma(scores_operand, q[0], dk, is_async=True)
-        place = read_fields(buffers.places[0].index(slot), 1)[0].to(gl.int64)
+        place = read_place(buffers, slot).to(gl.int64)
         dq, dv, weights_operand = warpgroup_mma_wait(1, deps=[pending_dq, pending_dv, weights_operand])
         sums.add(call.tensors.dq_sums + place * SPEC.width + HALF * sums.PIECE * sums.PIECE, dq)
     else:
         pending_dk = warpgroup_mma(scores_operand, q[0], dk, is_async=True)
+        if SPEC.stores:
+            workspace.store(call, outlet[HALF], d_scores, read_place(buffers, slot) + 128 * HALF)
         dv, weights_operand = warpgroup_mma_wait(1, deps=[pending_dv, weights_operand])
     release(gradients.ring, d_out_slot)
     dk, scores_operand = warpgroup_mma_wait(0, deps=[pending_dk, scores_operand])
@@ -86,35 +88,39 @@ def _step(call, buffers, exchange, kept_slot, turn, dk, dv, PARTIAL: gl.constexp
 
 
 @gluon.jit
-def narrow_role(call, buffers, exchange, HALF: gl.constexpr, SPEC: gl.constexpr):
+def narrow_role(call, buffers, outlet, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """dS leaves by the outlet, if there is one: an `Exchange`, or each warpgroup's staging tile for the workspace."""
     round, first_turn = 0, 0
     work, kept_slot = await_work(buffers.kept, round)
     while work.steps != DONE:
         dk, dv = products.zeros(SPEC.width), products.zeros(SPEC.value_width)
         for turn in range(first_turn, first_turn + work.partial):
-            dk, dv = _step(call, buffers, exchange, kept_slot, turn, dk, dv, True, HALF, SPEC)
+            dk, dv = _step(call, buffers, outlet, kept_slot, turn, dk, dv, True, HALF, SPEC)
         for turn in range(first_turn + work.partial, first_turn + work.steps):
-            dk, dv = _step(call, buffers, exchange, kept_slot, turn, dk, dv, False, HALF, SPEC)
+            dk, dv = _step(call, buffers, outlet, kept_slot, turn, dk, dv, False, HALF, SPEC)
         release(buffers.kept.ring, kept_slot)
         keys, heads = call.sizes.keys, call.sizes.heads // call.sizes.group
         products.store(call.tensors.dk, work.block, (dk,), call.sizes.sm_scale, keys, heads, 64 * HALF, SPEC.dim)
         products.store(call.tensors.dv, work.block, (dv,), 1.0, keys, heads, 64 * HALF, SPEC.value_dim)
         round, first_turn = round + 1, first_turn + work.steps
         work, kept_slot = await_work(buffers.kept, round)
+    workspace.finish(SPEC)
 
 
 @gluon.jit
 def attention_narrow(call, SPEC: gl.constexpr):
-    buffers, exchange = allocate(call, SPEC), ()
+    buffers, outlet = allocate(call, SPEC), ()
     if SPEC.kernel == "fused":
         gl.static_assert(SPEC.rows * SPEC.width == 2 * sums.PIECE * sums.PIECE)
         d_scores = gl.allocate_shared_memory(call.maps.q[0].dtype, [2, SPEC.keys, SPEC.rows], tile_layout(SPEC.rows))
         written = make_barriers(2, 2)
-        exchange = Exchange(d_scores, Ring(written, written))
+        outlet = Exchange(d_scores, Ring(written, written))
+    if SPEC.stores:
+        outlet = workspace.allocate_staging(call), workspace.allocate_staging(call)
     gl.warp_specialize(
         [
-            (narrow_role, (call, buffers, exchange, 0, SPEC)),
-            (narrow_role, (call, buffers, exchange, 1, SPEC)),
+            (narrow_role, (call, buffers, outlet, 0, SPEC)),
+            (narrow_role, (call, buffers, outlet, 1, SPEC)),
             (stream_queries_role, (call, buffers, SPEC)),
         ],
         worker_num_warps=[4, 4],

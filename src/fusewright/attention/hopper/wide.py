@@ -10,8 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from fusewright.attention import softmax
-from fusewright.attention.hopper import products
-from fusewright.attention.hopper.buffers import DONE, allocate, await_work, kept_rows, tiles
+from fusewright.attention.hopper import products, workspace
+from fusewright.attention.hopper.buffers import DONE, allocate, await_work, kept_rows, read_place, tiles
 from fusewright.attention.hopper.loader import stream_queries_role
 from fusewright.runtime.hopper import acquire, make_ring, publish, release, reserve, tile_layout
 
@@ -65,7 +65,7 @@ def dv_role(call, buffers, handoff, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _dk_step(buffers, handoff, kept_slot, turn, dk, SPEC: gl.constexpr):
+def _dk_step(call, buffers, handoff, staging, kept_slot, turn, dk, SPEC: gl.constexpr):
     queries, gradients = buffers.first, buffers.second
     d_out_slot = acquire(gradients.ring, turn)
     v = kept_rows(buffers.kept.second, kept_slot, turn, 0)
@@ -80,24 +80,27 @@ def _dk_step(buffers, handoff, kept_slot, turn, dk, SPEC: gl.constexpr):
     slot = acquire(queries.ring, turn)
     started = products.start_adding(d_scores, tiles(queries.tiles, slot), dk)
     release(handoff.ring, handoff_slot)
+    if SPEC.stores:
+        workspace.store(call, staging, d_scores, read_place(buffers, slot))
     dk = products.finish_adding(started)
     release(queries.ring, slot)
     return dk
 
 
 @gluon.jit
-def dk_role(call, buffers, handoff, SPEC: gl.constexpr):
+def dk_role(call, buffers, handoff, staging, SPEC: gl.constexpr):
     round, first_turn = 0, 0
     work, kept_slot = await_work(buffers.kept, round)
     while work.steps != DONE:
         dk = products.zero_sums(buffers.kept.first)
         for turn in range(first_turn, first_turn + work.steps):
-            dk = _dk_step(buffers, handoff, kept_slot, turn, dk, SPEC)
+            dk = _dk_step(call, buffers, handoff, staging, kept_slot, turn, dk, SPEC)
         release(buffers.kept.ring, kept_slot)
         heads = call.sizes.heads // call.sizes.group
         products.store(call.tensors.dk, work.block, dk, call.sizes.sm_scale, call.sizes.keys, heads, 0, SPEC.dim)
         round, first_turn = round + 1, first_turn + work.steps
         work, kept_slot = await_work(buffers.kept, round)
+    workspace.finish(SPEC)
 
 
 @gluon.jit
@@ -105,10 +108,11 @@ def attention_wide(call, SPEC: gl.constexpr):
     buffers = allocate(call, SPEC)
     weights = gl.allocate_shared_memory(call.maps.q[0].dtype, [HANDOFF_SLOTS, 64, SPEC.rows], tile_layout(SPEC.rows))
     handoff = Handoff(weights, make_ring(HANDOFF_SLOTS, 1, 1))
+    staging = workspace.allocate_staging(call) if SPEC.stores else ()
     gl.warp_specialize(
         [
             (dv_role, (call, buffers, handoff, SPEC)),
-            (dk_role, (call, buffers, handoff, SPEC)),
+            (dk_role, (call, buffers, handoff, staging, SPEC)),
             (stream_queries_role, (call, buffers, SPEC)),
         ],
         worker_num_warps=[4, 4],

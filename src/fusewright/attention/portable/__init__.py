@@ -3,5 +3,11 @@
 import triton
 
 from fusewright.attention.entry import entry_point
+from fusewright.attention.portable import backward, forward
 
 entry = entry_point(triton.jit)
+BODIES = {
+    "forward": forward.attention_forward_portable,
+    "dkv": backward.attention_dkv_portable,
+    "dq": backward.attention_dq_portable,
+}
