@@ -1,0 +1,63 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+import fusewright
+from fusewright.harness import checking
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime.target import has_triton, interpreting, target_of
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    if not (has_triton() and interpreting()):
+        pytest.skip("needs Triton's interpreter")
+    spec = importlib.util.spec_from_file_location("emulator", Path(__file__).with_name("emulator.py"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def force(request, device):
+    """Without a GPU, "hopper" runs the Gluon kernels in the emulator."""
+    name, target = request.param, target_of(device)
+    if name != "reference" and target is None:
+        pytest.skip("needs Triton")
+    if name == "hopper" and interpreting():
+        with request.getfixturevalue("emulator").emulating(), fusewright.backend(name):
+            yield name
+        return
+    if name == "hopper" and not target.is_hopper:
+        pytest.skip("needs an sm_90 GPU")
+    with fusewright.backend(name):
+        yield name
+
+
+@pytest.fixture(params=["reference", "portable", "hopper"])
+def backend(request, device):
+    yield from force(request, device)
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def kernel_backend(request, device):
+    yield from force(request, device)
+
+
+@pytest.fixture(params=["hopper"])
+def hopper(request, device):
+    yield from force(request, device)
+
+
+@pytest.fixture
+def verify(device):
+    """Runs a check case of the harness, and returns its results and the kernels that it took."""
+
+    def run(case):
+        trial = case(Inputs(device))
+        with fusewright.trace() as calls:
+            results, verdict = checking.attempt(trial)
+        assert verdict.problem is None
+        return results, [call.kernel for call in calls if call.operator == "attention.attention"]
+
+    return run
