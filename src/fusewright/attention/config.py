@@ -33,7 +33,7 @@ class Shape:
 class Tiling:
     """A kernel keeps `rows` queries and streams keys past them, or keeps `keys` and streams queries."""
 
-    kernel: str  # "forward", "dq" or "dkv"; on Hopper the last is "fused", "narrow" or "wide", and there is "dq_product"
+    kernel: str  # a key of `portable.BODIES` or of `hopper.BODIES`
     rows: int
     keys: int
     stages: int  # of K, or of Q

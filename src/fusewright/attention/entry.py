@@ -115,7 +115,7 @@ def _enter(
         heads, group, queries, keys, diagonal, masked, mask_batch_step, mask_group, with_sinks,
         sm_scale, cap_scale, scale_log2, first_head, head_count, blocks, section,
     )  # fmt: skip
-    if q_tail_map is None:
+    if k_tail_map is None:
         maps = Maps((q_map,), (k_map,), (v_map,), (d_out_map,), lse_map, delta_map, scores_map)
     else:
         maps = Maps((q_map, q_tail_map), (k_map, k_tail_map), (v_map,), (d_out_map,), lse_map, delta_map, scores_map)

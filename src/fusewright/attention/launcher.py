@@ -99,7 +99,9 @@ class Launcher:
 
     def _run_passes(self, inputs: Inputs, tensors: Tensors) -> None:
         tilings, bounds = [each.tiling for each in self._chosen.passes], self._dense(inputs.bounds, torch.int32)
-        lists = [self._dense(inputs.by_key if tiling.keeps_keys else inputs.by_query, torch.int16) for tiling in tilings]
+        lists = [
+            self._dense(inputs.by_key if tiling.keeps_keys else inputs.by_query, torch.int16) for tiling in tilings
+        ]
         if not self._hopper:
             for launch, own in zip(self._launches, lists, strict=True):
                 _run_portable(launch, tensors._replace(bounds=bounds, lists=own))
@@ -110,8 +112,8 @@ class Launcher:
         maps = [describe(tensors, self._chosen, tiling) for tiling in tilings]
         counters = torch.zeros((len(self._launches), 4), dtype=torch.int32, device=self._device)  # 16 bytes apart
         for number, launch in enumerate(self._launches):
-            own = number % len(tilings)
-            launch(tensors._replace(bounds=bounds, lists=lists[own], counter=counters[number]), Strides(), *maps[own])
+            turn = number % len(tilings)
+            launch(tensors._replace(bounds=bounds, lists=lists[turn], counter=counters[number]), Strides(), *maps[turn])
 
     def forward(self, inputs: Inputs, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
         out, lse = call.empty_results(inputs)

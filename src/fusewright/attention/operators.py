@@ -41,7 +41,9 @@ def _plan(inputs: Inputs, options: Options, backward: bool) -> Plan:
     chosen = config.choose(shape, target, hopper=hopper, backward=backward, deterministic=options.deterministic)
     launcher = Launcher(inputs, options, chosen, hopper)
     kernels = "+".join(each.tiling.kernel for each in chosen.passes)
-    return Plan(backends.Dispatch(OPERATOR, backend, kernels, chosen), launcher.backward if backward else launcher.forward)
+    return Plan(
+        backends.Dispatch(OPERATOR, backend, kernels, chosen), launcher.backward if backward else launcher.forward
+    )
 
 
 def _plan_forward(*arguments: Any) -> Plan:

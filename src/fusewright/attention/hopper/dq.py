@@ -12,7 +12,9 @@ from fusewright.runtime.hopper import acquire, product_layout, release
 
 
 @gluon.jit
-def _step(call, buffers, kept_slot, turn, dq, lse, delta, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
+def _step(
+    call, buffers, kept_slot, turn, dq, lse, delta, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr
+):
     kept, keys, values = buffers.kept, buffers.first, buffers.second
     slot = acquire(keys.ring, turn)
     k = tiles(keys.tiles, slot)

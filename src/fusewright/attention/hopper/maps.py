@@ -34,6 +34,8 @@ def describe(tensors: Tensors, chosen: Config, tiling: Tiling) -> tuple[Any, ...
     """A kernel's maps, in the order of its arguments."""
     main = 1 << (chosen.width.bit_length() - 1)
     parts = main, chosen.width - main
+    if tiling.kernel == "dq_product":
+        tensors = Tensors(k=tensors.k, d_scores=tensors.d_scores)
     pieces = None if tensors.d_scores is None else tensors.d_scores.view(1, -1, 1, 64)
     return (
         *(_matrix(tensors.q, tiling.rows, columns) for columns in parts),

@@ -44,7 +44,9 @@ def _start_dq(buffers, exchange, kept_slot, turn, d_scores, HALF: gl.constexpr, 
 
 
 @gluon.jit
-def _step(call, buffers, outlet, kept_slot, turn, dk, dv, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
+def _step(
+    call, buffers, outlet, kept_slot, turn, dk, dv, PARTIAL: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr
+):
     kept, queries, gradients = buffers.kept, buffers.first, buffers.second
     slot = acquire(queries.ring, turn)
     q = tiles(queries.tiles, slot)

@@ -1,4 +1,4 @@
-"""The fp32 sums of dQ in the fused backward. They lie in pieces of 64 × 64, each in the order of a product's registers."""
+"""The fused backward's fp32 sums of dQ. They lie in pieces of 64 × 64, in the order of a product's registers."""
 
 import triton
 import triton.language as tl

@@ -28,7 +28,9 @@ def _dv_step(call, buffers, handoff, kept_slot, turn, dv, PARTIAL: gl.constexpr,
     DTYPE: gl.constexpr = handoff.weights.dtype
     queries, gradients = buffers.first, buffers.second
     slot = acquire(queries.ring, turn)
-    pending_scores = products.start_scores(kept_rows(buffers.kept.first, kept_slot, turn, 0), tiles(queries.tiles, slot))
+    pending_scores = products.start_scores(
+        kept_rows(buffers.kept.first, kept_slot, turn, 0), tiles(queries.tiles, slot)
+    )
     lse = products.per_query(queries, slot, SPEC.rows)
     scores = softmax.capped(call, warpgroup_mma_wait(0, deps=[pending_scores]), SPEC)
     if PARTIAL:

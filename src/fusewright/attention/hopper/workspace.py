@@ -21,7 +21,9 @@ def piece_row(call, batch, head, first_row, first_key, SPEC: gl.constexpr):
 
 @gluon.jit
 def allocate_staging(call):
-    return gl.allocate_shared_memory(call.maps.d_scores.dtype, call.maps.d_scores.block_shape, call.maps.d_scores.layout)
+    return gl.allocate_shared_memory(
+        call.maps.d_scores.dtype, call.maps.d_scores.block_shape, call.maps.d_scores.layout
+    )
 
 
 @gluon.jit

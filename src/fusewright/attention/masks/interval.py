@@ -132,14 +132,20 @@ class IntervalMask:
     def from_dense(cls, visible: torch.Tensor) -> "IntervalMask":
         """From bool [Sq, Sk], [B, Sq, Sk] or [B, mask heads, Sq, Sk], which is True where a query sees a key.
 
-        It raises, naming the key, if two ranges cannot express it. To do so, this constructor waits for the GPU.
+        The mask is causal if it can be. It raises, naming the key, if two ranges more cannot express it. To know
+        that, this constructor waits for the GPU.
         """
         checks.tensors(visible=visible)
         checks.dtype("visible", visible, (torch.bool,))
         if visible.dim() in (2, 3):
             visible = visible[None, None] if visible.dim() == 2 else visible[:, None]
         checks.shape("visible", visible, "batch", "mask heads", "queries", "keys")
-        return prepared(ranges.hidden_runs(visible), False, visible.shape[2])
+        queries, keys = visible.shape[2:]
+        ahead = torch.arange(queries, device=visible.device)[:, None] < reference.own_rows(
+            queries, keys, visible.device
+        )
+        causal = not (visible & ahead).any()
+        return prepared(ranges.hidden_runs(visible | ahead if causal else visible), causal, queries)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

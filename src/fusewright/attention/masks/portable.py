@@ -1,4 +1,4 @@
-"""Classifies a mask's tiles, and lists them as `reference.tile_lists` does. One kernel works by keys, one by queries."""
+"""Classifies a mask's tiles, and lists them as `reference.tile_lists` does."""
 
 import triton
 import triton.language as tl

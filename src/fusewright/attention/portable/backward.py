@@ -86,7 +86,9 @@ def attention_dq_portable(call, SPEC: tl.constexpr):
             capped = softmax.capped(call, tl.dot(q, tl.trans(k)), SPEC)
             weights = tl.exp2(capped * call.sizes.scale_log2 - lse)
             if not full:
-                weights = tl.where(masking.hidden(masking.ranges(call, mask, keys[None, :]), own[:, None]), 0.0, weights)
+                weights = tl.where(
+                    masking.hidden(masking.ranges(call, mask, keys[None, :]), own[:, None]), 0.0, weights
+                )
             d_scores = softmax.sloped(weights, capped, SPEC) * (tl.dot(d_out, tl.trans(v)) - delta)
             dq = tl.dot(d_scores.to(k.dtype), k, dq)
 

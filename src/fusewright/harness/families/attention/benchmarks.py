@@ -108,7 +108,11 @@ _CASES: dict[str, Attention | Preparation] = {
     **_UNMASKED,
     **{f"deterministic/{name}": replace(_UNMASKED[f"backward/{name}"], deterministic=True) for name in _ATOMIC},
     **{f"masks/{dim}/{name}": Attention("both", dim, name) for dim in (128, 256) for name in twelve.NAMES},
-    **{f"{size}/{way}": replace(case, direction=way, causal=True) for size, case in _SIZES.items() for way in DIRECTIONS},
+    **{
+        f"{size}/{way}": replace(case, direction=way, causal=True)
+        for size, case in _SIZES.items()
+        for way in DIRECTIONS
+    },
     **{f"{size}/causal-document": replace(case, mask="causal-document") for size, case in _SIZES.items()},
     "prepare/8k": Preparation("causal-document"),
     "prepare/8k-32-heads": Preparation("random-eviction", heads=32),
@@ -123,4 +127,6 @@ SMALL_BENCHMARKS = [
     BenchCase(f"masks/128/{name}", Attention("both", mask=name, length=512, batch=1, columns=256))
     for name in ("causal", "causal-document")
 ]
-RATIOS = {f"default over deterministic backward, {name}": (f"backward/{name}", f"deterministic/{name}") for name in _ATOMIC}
+RATIOS = {
+    f"default over deterministic backward, {name}": (f"backward/{name}", f"deterministic/{name}") for name in _ATOMIC
+}

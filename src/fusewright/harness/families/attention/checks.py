@@ -109,25 +109,37 @@ CHECKS = [
 ]
 
 
+def _backwards(base: Attention, target: Target) -> dict[str, Attention]:
+    """A case for each way that the target has to take the backward at these dims."""
+    if not target.is_hopper:
+        return {"recomputed": base}
+    if max(base.dim, base.value_dim) > 128:  # one KV head's dS must outgrow the workspace
+        large = replace(base, queries=4100, keys=4200, batch=1, heads=16, kv_heads=1, mask_heads=1)
+        return {"stored": base, "recomputed": large}
+    stored = {"stored": replace(base, mask=None)} if max(base.dim, base.value_dim) > 64 else {}
+    return {"fused": replace(base, deterministic=False), "recomputed": replace(base, mask="random"), **stored}
+
+
 def configs(target: Target) -> list[CheckCase]:
-    """Every width, kind of backward and soft cap; dtypes and masks take turns.
+    """Every width, kind of backward and soft cap, and some padded dims. Dtypes and masks take turns.
 
     On a GPU there are more blocks than multiprocessors, so that a Hopper program takes several.
     """
     large = Attention(queries=1025, keys=1100, batch=3, heads=12, kv_heads=6)
-    base = Attention(queries=130, keys=140, heads=2) if target is INTERPRETER else large
-    dims = [*config.HOPPER_TILINGS, (8, 8), (96, 72), (136, 200)]
+    sizes = Attention(queries=130, keys=140, heads=2) if target is INTERPRETER else large
+    shapes = [
+        *itertools.product(config.HOPPER_TILINGS, (None, 5.0)),
+        ((8, 24), None),
+        ((96, 72), 1e3),
+        ((136, 200), None),
+    ]
     cases = []
-    for number, ((dim, value_dim), soft_cap) in enumerate(itertools.product(dims, (None, 5.0))):
-        fused = target.is_hopper and max(dim, value_dim) <= 128
-        for deterministic in (False, True) if fused else (True,):
-            turn = number + number // 2 + deterministic
-            case = replace(
-                base, dim=dim, value_dim=value_dim, soft_cap=soft_cap, deterministic=deterministic,
-                dtype=torch.float16 if number % 4 == 1 else torch.bfloat16, with_sinks=number % 3 == 0,
-                mask=None if turn % 4 == 3 else "random", causal=turn % 2 == 1,
-                mask_heads=(1, base.kv_heads, base.heads)[turn % 3],
-            )  # fmt: skip
-            kind = ("deterministic" if deterministic else "default") + ("-capped" if soft_cap else "")
-            cases.append(case.case(f"config/{dim}+{value_dim}/{kind}"))
+    for number, ((dim, value_dim), soft_cap) in enumerate(shapes):
+        base = replace(
+            sizes, dim=dim, value_dim=value_dim, soft_cap=soft_cap, with_sinks=number % 3 == 0, causal=number % 2 == 1,
+            dtype=torch.float16 if number % 4 == 1 else torch.bfloat16, mask=None if number % 5 == 0 else "random",
+            mask_heads=(1, sizes.kv_heads, sizes.heads)[number % 3],
+        )  # fmt: skip
+        for kind, case in _backwards(base, target).items():
+            cases.append(case.case(f"config/{dim}+{value_dim}/{kind}{'-capped' if soft_cap else ''}"))
     return cases
