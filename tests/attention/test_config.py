@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+
+from fusewright.attention import config
+from fusewright.harness.families import FAMILIES
+from fusewright.runtime.target import SM_90
+
+
+def backward(shape, deterministic=True):
+    return config.choose(shape, SM_90, hopper=True, backward=True, deterministic=deterministic)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_workspace_is_capped_at_every_length(dim):
+    for length, group in itertools.product([1, 1000, 8192, 9000, 16_384, 16_385, 2**19], [1, 8]):
+        chosen = backward(config.Shape(4, 16, 16 // group, length, length, dim, dim, False, False))
+        assert chosen.workspace_bytes <= 512 * 2**20
+        assert chosen.workspace_bytes == 0 or chosen.workspace_bytes >= 2 * chosen.round_heads * group * length**2
+
+
+def test_the_configs_reach_every_hopper_tiling():
+    reached = set()
+    for case in (check.build for check in FAMILIES["attention"].configs(SM_90)):
+        sizes = case.batch, case.heads, case.kv_heads, case.queries, case.keys, case.dim, case.value_dim
+        chosen = backward(config.Shape(*sizes, bool(case.mask), bool(case.soft_cap)), case.deterministic)
+        reached |= {(chosen.width, each.tiling) for each in chosen.passes}
+    for (width, _), (_, *backwards) in config.HOPPER_TILINGS.items():
+        assert {(width, tiling) for tilings in backwards for tiling in tilings} <= reached
+    assert (64, config.CAPPED_NARROW) in reached
