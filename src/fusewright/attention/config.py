@@ -122,7 +122,7 @@ def _portable_tilings(width: int, target: Target) -> Tilings:
     else:
         kept, forward, backward = (64, 32, 32) if roomy else (32, 32, 16)
     return Tilings(
-        Tiling("forward", kept, forward, stages, warps=8 if kept * width > 8192 else 4),
+        Tiling("forward", kept, forward, stages, warps=8 if kept == 128 or kept * width > 8192 else 4),
         (Tiling("dkv", backward, kept, stages, warps=8), Tiling("dq", kept, backward, stages, warps=8)),
     )
 
