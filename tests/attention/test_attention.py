@@ -34,6 +34,11 @@ def test_results_and_gradients(backend, verify, name):
     verify(CASES[name])
 
 
+def test_copies_of_kv_heads_share_out_a_group(kernel_backend, verify, monkeypatch):
+    monkeypatch.setattr("fusewright.attention.config._kv_copies", lambda shape, target: 2)
+    verify(Attention("random", 31, 45, heads=8, kv_heads=2, mask_heads=2, dim=32, value_dim=32, deterministic=False))
+
+
 def test_a_wrong_diagonal_fails_the_check(device, monkeypatch):
     monkeypatch.setattr(
         "fusewright.attention.masks.causal", lambda size, device: masks.band(size, (None, 1)).to(device)

@@ -50,7 +50,8 @@ def attention(
         A row that sees nothing gives 0 and −inf (or its sink). Gradients flow from both, to q, k, v and sinks.
     """
     call.check_tensors(q, k, v)
-    checks.optional_tensors(sinks=sinks)
+    if sinks is not None:
+        checks.tensors(sinks=sinks)
     for name, flag in ("causal", causal), ("return_lse", return_lse), ("deterministic", deterministic):
         checks.option(name, flag, (False, True))
     sm_scale = max(q.shape[3], 1) ** -0.5 if sm_scale is None else sm_scale

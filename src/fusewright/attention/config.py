@@ -1,6 +1,6 @@
 """Chooses attention's kernels, their tiles, and the order of their work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusewright.runtime.target import Target
@@ -13,6 +13,7 @@ DELTA_ROWS = 64
 MOST_DIM = 256
 LARGE_CAP = 256  # up to this soft cap, a short form of tanh keeps scores within 2e-4
 WORKSPACE_BYTES = 512 * 2**20  # for stored dS
+LEAST_SPLIT_ROWS = 2048  # of a KV head's queries; with fewer, copying that head costs more than idling
 SECTION_BYTES = 24 * 2**20  # what the heads that are in progress together may stream: half of an H100's L2
 
 
@@ -70,6 +71,7 @@ class Config:
     width: int  # the head dims, as the kernels pad them
     value_width: int
     passes: tuple[Pass, ...]
+    kv_copies: int  # in the backward, each serves a part of a group; the next field counts them as KV heads
     round_heads: int  # KV heads, over all sequences, that go through the passes together
     most_programs: int
     workspace_bytes: int
@@ -127,6 +129,15 @@ def _portable_tilings(width: int, target: Target) -> Tilings:
     )
 
 
+def _kv_copies(shape: Shape, target: Target) -> int:
+    """Causal blocks are uneven, so it takes two for each multiprocessor to keep them all busy."""
+    group, count = shape.heads // shape.kv_heads, shape.batch * shape.kv_heads * blocks(shape.keys)
+    if group * shape.queries < LEAST_SPLIT_ROWS:
+        return 1
+    enough = (copies for copies in range(1, group) if count * copies >= 2 * target.multiprocessors)
+    return next((copies for copies in enough if group % copies == 0), group)
+
+
 def _stored_bytes(shape: Shape) -> int:
     """Of one KV head's dS."""
     return 2 * shape.heads // shape.kv_heads * blocks(shape.queries) * blocks(shape.keys) * TILE**2
@@ -174,10 +185,13 @@ def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, determ
     else:
         widths = _portable_width(shape.dim), _portable_width(shape.value_dim)
         tilings = _portable_tilings(max(widths), target)
+    kv_copies = _kv_copies(shape, target) if backward else 1
+    shape = replace(shape, kv_heads=shape.kv_heads * kv_copies)
     chosen, stored_heads = _backward(shape, tilings, target, deterministic) if backward else ((tilings.forward,), 0)
     return Config(
         *widths,
         passes=tuple(_pass(tiling, shape, stored_heads) for tiling in chosen),
+        kv_copies=kv_copies,
         round_heads=stored_heads or shape.batch * shape.kv_heads,
         most_programs=target.multiprocessors if hopper else 2**31 - 1,
         workspace_bytes=stored_heads * _stored_bytes(shape),

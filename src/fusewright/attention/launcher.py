@@ -1,6 +1,7 @@
 """Binds a call's shapes and config to its kernels. Importing this needs Triton."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ class Launcher:
     """Runs the kernels on any inputs with the shapes, strides and alignments of those that it was made for."""
 
     def __init__(self, inputs: Inputs, options: Options, chosen: config.Config, hopper: bool) -> None:
-        shape = self._shape = call.shape_of(inputs, options)
+        shape = call.shape_of(inputs, options)
+        shape = self._shape = replace(shape, kv_heads=shape.kv_heads * chosen.kv_copies)
         self._chosen, self._device, self._hopper = chosen, inputs.q.device, hopper
         self._sizes, self._large_cap = _sizes(shape, inputs, options), options.soft_cap > config.LARGE_CAP
         self._padded_rows = shape.batch, shape.heads, config.blocks(shape.queries) * config.TILE
@@ -123,6 +125,13 @@ class Launcher:
 
     def backward(self, inputs: Inputs, results: Results, options: Options) -> tuple[list[torch.Tensor], torch.Tensor]:
         """The gradients of q, k and v, and delta."""
+        if (copies := self._chosen.kv_copies) == 1:
+            return self._backward(inputs, results)
+        k, v = (tensor.repeat_interleave(copies, dim=2) for tensor in (inputs.k, inputs.v))
+        (dq, *parts), delta = self._backward(inputs._replace(k=k, v=v), results)
+        return [dq, *(part.unflatten(2, (-1, copies)).sum(3, dtype=part.dtype) for part in parts)], delta
+
+    def _backward(self, inputs: Inputs, results: Results) -> tuple[list[torch.Tensor], torch.Tensor]:
         dq, dk, dv = gradients = call.empty_gradients(inputs)
         q, k, v, d_out = map(_in_place, (inputs.q, inputs.k, inputs.v, results.d_out))
         lse_log2, delta = results.lse.new_empty((2, *self._padded_rows))

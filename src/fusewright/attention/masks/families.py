@@ -104,7 +104,7 @@ def prefix_lm_document(
 
 def prefix_lm_causal(seqlen: int, prefix: int | Integers, *, device: Device = None) -> IntervalMask:
     """Causal, but the first `prefix` tokens also see each other. That is one number, or one for each sequence."""
-    prefixes = ranges.batched("prefix", [prefix] if isinstance(prefix, int) else prefix, device)[:, None]
+    prefixes = ranges.batched("prefix", prefix, device)[:, None]
     keys = _keys(seqlen, prefixes.device)
     return seen_by(keys * (keys >= prefixes), torch.full_like(keys, seqlen), False, seqlen)
 
@@ -123,7 +123,7 @@ def random_eviction(seqlen: int, first_row: int, *, seed: int, device: Device = 
     ranges.check_length("seqlen", seqlen)
     checks.integer("first_row", first_row, 1)
     checks.integer("seed", seed, 0)
-    draw, kept, ends = random.Random(seed).random, list(range(min(first_row, seqlen))), [seqlen] * seqlen
+    draw, kept, ends = random.Random(int(seed)).random, list(range(min(first_row, seqlen))), [seqlen] * seqlen
     for row in range(first_row, seqlen):
         place = int(draw() * first_row)
         ends[kept[place]], kept[place] = row, row

@@ -42,7 +42,7 @@ def _padded(values: Any, shape: list[int]) -> Any:
     return [_padded(value, shape[1:]) for value in [*values, *[()] * (shape[0] - len(values))]]
 
 
-def batched(name: str, values: Integers, device: Device, *dimensions: int | str) -> torch.Tensor:
+def batched(name: str, values: int | Integers, device: Device, *dimensions: int | str) -> torch.Tensor:
     """int64 [batch, *dimensions], from that or from one sequence's. Uneven lists are padded with zeros."""
     if not isinstance(values, torch.Tensor):
         values = torch.tensor(_padded(values, _nested_shape(name, values)), dtype=torch.int64)

@@ -103,6 +103,7 @@ _SIZES = {
     "32k": Attention("both", length=32_768, batch=1),
     "128k": Attention("both", length=131_072, batch=1, columns=512),
     "grouped": Attention("both", group=4),
+    "one-kv-head": Attention("both", batch=1, columns=1024, group=8),
 }
 _CASES: dict[str, Attention | Preparation] = {
     **_UNMASKED,

@@ -113,8 +113,8 @@ def _backwards(base: Attention, target: Target) -> dict[str, Attention]:
     """A case for each way that the target has to take the backward at these dims."""
     if not target.is_hopper:
         return {"recomputed": base}
-    if max(base.dim, base.value_dim) > 128:  # one KV head's dS must outgrow the workspace
-        large = replace(base, queries=4100, keys=4200, batch=1, heads=16, kv_heads=1, mask_heads=1)
+    if max(base.dim, base.value_dim) > 128:  # one head's dS must outgrow the workspace
+        large = replace(base, queries=16_385, keys=16_400, batch=1, heads=1, kv_heads=1, mask_heads=1)
         return {"stored": base, "recomputed": large}
     stored = {"stored": replace(base, mask=None)} if max(base.dim, base.value_dim) > 64 else {}
     return {"fused": replace(base, deterministic=False), "recomputed": replace(base, mask="random"), **stored}
@@ -125,7 +125,7 @@ def configs(target: Target) -> list[CheckCase]:
 
     On a GPU there are more blocks than multiprocessors, so that a Hopper program takes several.
     """
-    large = Attention(queries=1025, keys=1100, batch=3, heads=12, kv_heads=6)
+    large = Attention(queries=1025, keys=1100, batch=3, heads=24, kv_heads=6)
     sizes = Attention(queries=130, keys=140, heads=2) if target is INTERPRETER else large
     shapes = [
         *itertools.product(config.HOPPER_TILINGS, (None, 5.0)),
