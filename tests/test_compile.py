@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 CASES = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
 # Every portable kernel and cache format once. sm_80 has no FP8 conversions, and gfx942 little shared memory.
 PORTABLE = [
+    "attention/random/grouped",
     "mla/decode/bf16/128-heads",
     "mla/decode/fp8/fp8-query",
     "mla/decode/fp8_block/paged",
