@@ -22,9 +22,8 @@ class Ranges(NamedTuple):
 @triton.jit
 def ranges(call, mask, keys):
     """`mask` is a `schedule.mask_number`. Keys past the end are hidden from every row."""
-    real = keys < call.sizes.keys
+    real, given = keys < call.sizes.keys, keys < call.sizes.keys * call.sizes.masked
     bounds = call.tensors.bounds + (mask.to(tl.int64) * call.sizes.keys + keys) * 4
-    given = real & (call.sizes.masked != 0)
     return Ranges(
         tl.load(bounds, given, 0),
         tl.load(bounds + 1, given, 0),
