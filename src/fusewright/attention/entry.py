@@ -76,7 +76,7 @@ class Sizes(NamedTuple):
     mask_group: int  # query heads for each mask head
     with_sinks: int
     sm_scale: float
-    cap_scale: float  # turns a product into the argument of the soft cap's tanh
+    cap_scale: float  # turns a product into log2(exp(2x)), for the soft cap's tanh(x)
     scale_log2: float  # turns a product, or that tanh, into a score in base 2
     first_head: int = 0  # of a launch, counting the heads of all sequences; KV heads in a kernel that keeps keys
     head_count: int = 0

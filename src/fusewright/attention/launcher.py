@@ -44,7 +44,7 @@ def _sizes(shape: config.Shape, inputs: Inputs, options: Options) -> Sizes:
         mask_group=shape.heads // mask_heads,
         with_sinks=int(inputs.sinks is not None),
         sm_scale=options.sm_scale,
-        cap_scale=options.sm_scale / (options.soft_cap or 1),
+        cap_scale=2 * math.log2(math.e) * options.sm_scale / (options.soft_cap or 1),
         scale_log2=(options.soft_cap or options.sm_scale) * math.log2(math.e),
     )
 

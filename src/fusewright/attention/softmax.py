@@ -11,10 +11,11 @@ LOWEST = tl.constexpr(-3.0e38)  # where a row's maximum starts: from -inf, a mas
 def capped(call, products, SPEC: tl.constexpr):
     """The products, or under a soft cap their tanh. `scale_log2` turns either into scores."""
     if SPEC.capped:
-        x = products * call.sizes.cap_scale
-        root = tl.rsqrt(tl.exp2(products * (call.sizes.cap_scale * (2 * LOG2_E))) + 1.0)  # a division costs more
+        exponent = products * call.sizes.cap_scale
+        root = tl.rsqrt(tl.exp2(exponent) + 1.0)  # a division costs more
         products = 1.0 - 2.0 * root * root
         if SPEC.large_cap:  # near 0 the closed form cancels, by an amount that the cap magnifies
+            x = exponent * (LN_2 / 2)
             products = tl.where(tl.abs(x) < 0.1, x + x * x * x * (x * x * (2 / 15) - 1 / 3), products)
     return products
 

@@ -42,13 +42,14 @@ def dq_role(call, buffers, HALF: gl.constexpr, SPEC: gl.constexpr):
     work, kept_slot = await_work(buffers.kept, round)
     while work.steps != DONE:
         block, dq = work.block, products.zero_sums(buffers.first.tiles)
-        own = block.first + 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, product_layout(SPEC.keys)))
-        places = schedule.padded_row(call, block.batch, block.head, own)
-        lse, delta = gl.load(call.tensors.lse_log2 + places), gl.load(call.tensors.delta + places)
+        own = gl.arange(0, 64, gl.SliceLayout(1, product_layout(SPEC.keys)))
+        first = schedule.padded_row(call, block.batch, block.head, block.first + 64 * HALF)
+        lse, delta = gl.load(call.tensors.lse_log2 + first + own), gl.load(call.tensors.delta + first + own)
         for turn in range(first_turn, first_turn + work.partial):
             dq = _step(call, buffers, kept_slot, turn, dq, lse, delta, True, HALF, SPEC)
         for turn in range(first_turn + work.partial, first_turn + work.steps):
             dq = _step(call, buffers, kept_slot, turn, dq, lse, delta, False, HALF, SPEC)
+        block = await_work(buffers.kept, round)[0].block  # read again, to leave the loops its registers
         release(buffers.kept.ring, kept_slot)
         sizes = call.sizes
         products.store(call.tensors.dq, block, dq, sizes.sm_scale, sizes.queries, sizes.heads, 64 * HALF, SPEC.dim)
