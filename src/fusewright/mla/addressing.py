@@ -106,7 +106,9 @@ def store_lse(call, segment, rows, lse, SPEC: tl.constexpr):
     """Takes it in base 2."""
     count = row_count(call, segment)
     if segment.steps == segment.tiles:
-        lses, lse, count = call.tensors.lse + first_output_row(call, segment), lse * LN_2, count * call.sizes.with_lse
+        address = (call.tensors.lse + first_output_row(call, segment)).to(tl.int64)
+        lse, count = lse * LN_2, count * call.sizes.with_lse
     else:
-        lses = own_partial_rows(call, segment, SPEC)[1]
-    tl.store(lses + rows, lse, rows < count)
+        address = own_partial_rows(call, segment, SPEC)[1].to(tl.int64)
+    # A number, since Triton 3.6 for AMD aborts on a branch between two pointers.
+    tl.store(address.to(tl.pointer_type(tl.float32)) + rows, lse, rows < count)
