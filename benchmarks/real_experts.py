@@ -80,9 +80,12 @@ def capture(
     del network.layers[layer + 1 :]
 
     block, seen = network.layers[layer].block_sparse_moe, {}
-    block.router.register_forward_hook(
-        lambda module, given, out: seen.update(x=given[0], expert_ids=out[0].int(), weights=out[1], logits=out[2])
-    )
+
+    def record(module: Any, given: Any, out: Any) -> None:
+        logits, weights, chosen = out if out[0].is_floating_point() else out[::-1]  # as in transformers 5.17
+        seen.update(x=given[0], expert_ids=chosen.int(), weights=weights, logits=logits)
+
+    block.router.register_forward_hook(record)
     block.register_forward_hook(lambda module, given, out: seen.update(model_out=out[0]))
     network(ids, use_cache=False)
 

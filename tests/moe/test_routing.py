@@ -36,7 +36,7 @@ def test_it_routes_as_transformers_does(single_kernel_backend, device, name, set
     for tensor in *theirs.parameters(), *theirs.buffers():
         tensor.normal_(std=0.15)
     results = theirs.to(device)(torch.randn(5, 128, device=device))
-    logits, weights, ids = results[::-1] if family == "granitemoe" else results
+    logits, weights, ids = results if results[0].is_floating_point() else results[::-1]  # Granite, in 5.17
 
     our_ids, our_weights = moe.route(logits, 4, bias=getattr(theirs, "e_score_correction_bias", None), **options)
     ours, wanted = (
