@@ -80,7 +80,7 @@ def classify_kernel(
         hidden = _overlap(start, end, first, last) + _overlap(second_start, second_end, first, last)
         hidden -= _overlap(tl.maximum(start, second_start), tl.minimum(end, second_end), first, last)
         pairs = tl.sum(tl.maximum(last - first, 0) - hidden, 1)
-        kind = tl.where(pairs == 0, SKIPPED, tl.where(pairs == TILE * (ends - tiles * TILE), FULL, PARTIAL))
+        kind = tl.where(pairs == 0, SKIPPED, tl.where(pairs == (ends - tiles * TILE) * TILE, FULL, PARTIAL))
         tl.store(kinds + (plane * query_blocks + tiles) * key_blocks + block, kind.to(tl.int8), tiles < query_blocks)
         partial, full = _append(tile_list, query_blocks, tiles, kind, partial, full)
     _close(tile_list, query_blocks, partial, full, CHUNK)
