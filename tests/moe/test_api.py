@@ -22,7 +22,7 @@ def test_opcheck(make_layer, name, tracked):
     x, weights, bias = x.requires_grad_(tracked), weights.requires_grad_(tracked), layer.inputs.normal(2, 64)
     arguments = {
         "product": (x, ids[:, 0], None, None, *tables(layer.matrices[:1], bias), 64, 64, False, x.dtype),
-        "mlp": (x, ids, weights, ids[0], *tables(layer.matrices, bias), 64, 64, 64, "silu"),
+        "mlp": (x, ids, weights, ids[0], *tables(layer.matrices, bias), 64, 64, "silu"),
         "route": (x, bias[0], 4, "sigmoid", True, 4, 2, "top_2", 2.5),
     }
     report = torch.library.opcheck(getattr(OPERATORS, f"moe_{'tracked_' * tracked}{name}").default, arguments[name])

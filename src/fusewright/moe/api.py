@@ -84,7 +84,7 @@ def _mlp(
     return (operators.tracked_mlp if tracked else operators.mlp)(
         _autocast(x), ids, weights, expert_map,
         gate.codes, gate.factors, gate_bias, up.codes, up.factors, up_bias, down.codes, down.factors, down_bias,
-        gate.shape[2], gate.shape[1], down.shape[1], activation,
+        gate.shape[2], gate.shape[1], activation,
     )  # fmt: skip
 
 

@@ -75,18 +75,18 @@ def check_product(
 
 
 def check_mlp(x: Tensor, ids: Tensor, weights: Tensor | None, expert_map: Tensor | None, *rest: Any) -> tuple[int, int]:
-    """`rest` is the tensors of gate, up and down, three widths and the activation. Returns the output's shape."""
-    hidden, inner, width, activation = rest[9:]
+    """`rest` is the tensors of gate, up and down, two widths and the activation. Returns the output's shape."""
+    hidden, inner, activation = rest[9:]
     experts = rest[0].shape[0]
     checks.option("activation", activation, reference.ACTIVATIONS)
     checks.dtype("x", x, checks.FLOAT_DTYPES)
     checks.shape("x", x, "tokens", hidden)
     _check_matrix("gate", "gate_bias", x, rest[0:3], (experts, inner, hidden))
     _check_matrix("up", "up_bias", x, rest[3:6], (experts, inner, hidden))
-    _check_matrix("down", "down_bias", x, rest[6:9], (experts, width, inner))
+    _check_matrix("down", "down_bias", x, rest[6:9], (experts, hidden, inner))
     _check_routes(x, ids, expert_map, experts, weights is not None)
     if weights is not None:
         checks.dtype("weights", weights, checks.FLOAT_DTYPES)
         checks.shape("weights", weights, *ids.shape)
         checks.same_device(x=x, weights=weights)
-    return x.shape[0], width
+    return x.shape[0], hidden

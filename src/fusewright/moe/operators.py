@@ -32,7 +32,7 @@ def _define_product(name: str) -> Any:
 def _define_mlp(name: str) -> Any:
     return library.define(
         f"{name}(Tensor x, Tensor ids, Tensor? weights, Tensor? expert_map, {_matrix('gate_')}, {_matrix('up_')},"
-        f" {_matrix('down_')}, int hidden, int inner, int width, str activation) -> Tensor",
+        f" {_matrix('down_')}, int hidden, int inner, str activation) -> Tensor",
         lambda *given: _mlp_plans(given[:13], given[13:]),
         lambda *given: given[0].new_empty(arguments.check_mlp(*given)),
     )
@@ -56,7 +56,7 @@ def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _save_mlp(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.hidden, ctx.inner, ctx.width, ctx.activation = inputs
+    *tensors, ctx.hidden, ctx.inner, ctx.activation = inputs
     ctx.save_for_backward(*tensors)
 
 
@@ -73,7 +73,7 @@ def _mlp_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return tracked_product(rows, ids, None, expert_map, *table[:2], None, *shape, True, dtype)
 
     gates, ups = forward(gate), forward(up)
-    to_inner = back(gradient, ids, down, (ctx.width, ctx.inner), torch.float32)
+    to_inner = back(gradient, ids, down, (ctx.hidden, ctx.inner), torch.float32)
     to_x = to_weights = None
     if ctx.needs_input_grad[2]:
         to_weights = (to_inner * reference.activate(gates, ups, ctx.activation)).sum(1).view(ids.shape)
@@ -90,7 +90,7 @@ def _mlp_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             for rows, table in zip(activation_gradients(to_inner, gates, ups, ctx.activation), (gate, up), strict=True)
         )
         to_x = (through_gate + through_up).to(x.dtype)
-    return to_x, None, to_weights, *[None] * 14
+    return to_x, None, to_weights, *[None] * 13
 
 
 torch.library.register_autograd(tracked_product, _product_backward, setup_context=_save_product)

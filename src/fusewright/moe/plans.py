@@ -119,18 +119,18 @@ def plan_product(*given: Any) -> Plan:
 
 def plan_mlp(*given: Any) -> Plan:
     """Gate, up and down for each route; with weights, their sum for each token."""
-    *tensors, hidden, inner, width, activation = given
+    *tensors, hidden, inner, activation = given
     arguments.check_mlp(*given)
     x, ids, weights, expert_map, *tables = tensors
     routing, between = _routing(x, ids, expert_map, tables[0]), inner_dtype(x.dtype)
     gate, up, down = map(_packing, tables[0::3], tables[1::3])
     specs = (
         Projection(inner, hidden, (gate, up), activation, max(routing.top_k, 1), x.dtype, _x_stride(x), between),
-        Projection(width, inner, (down,), None, 1, between, inner, x.dtype if weights is None else between),
+        Projection(hidden, inner, (down,), None, 1, between, inner, x.dtype if weights is None else between),
     )
 
     def by_reference(x: Tensor, ids: Tensor, weights: Any, expert_map: Any, *tables: Any) -> Tensor:
-        shapes = [(routing.experts, *shape) for shape in ((inner, hidden), (inner, hidden), (width, inner))]
+        shapes = [(routing.experts, *shape) for shape in ((inner, hidden), (inner, hidden), (hidden, inner))]
         gate, up, down = map(PackedWeight, tables[0::3], tables[1::3], shapes)
         slots = reference.slots_of(ids, expert_map, routing.experts)
         if weights is None:
