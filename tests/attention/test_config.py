@@ -16,13 +16,14 @@ def test_the_workspace_is_capped_at_every_length(dim):
     for length, group in itertools.product([1, 1000, 8192, 9000, 16_384, 16_385, 2**19], [1, 8]):
         chosen = backward(config.Shape(4, 16, 16 // group, length, length, dim, dim, False, False))
         rows = group // chosen.kv_copies * length
-        assert chosen.workspace_bytes <= 512 * 2**20
+        copied = 4 * 16 // group * length * 8 * dim * chosen.kv_copies * (chosen.kv_copies > 1)
+        assert chosen.workspace_bytes + copied <= 512 * 2**20
         assert chosen.workspace_bytes == 0 or chosen.workspace_bytes >= 2 * chosen.round_heads * rows * length
 
 
 @pytest.mark.parametrize(
     "batch, heads, kv_heads, length, copies",
-    [(4, 32, 8, 8192, 1), (1, 14, 2, 8192, 7), (1, 32, 4, 8192, 2), (1, 8, 1, 99, 1)],
+    [(4, 32, 8, 8192, 1), (1, 14, 2, 8192, 7), (1, 32, 4, 8192, 2), (1, 8, 1, 99, 1), (4, 71, 1, 8192, 1)],
 )
 def test_kv_heads_are_copied_only_to_fill_the_gpu(batch, heads, kv_heads, length, copies):
     assert backward(config.Shape(batch, heads, kv_heads, length, length, 64, 64, False, False)).kv_copies == copies

@@ -18,6 +18,7 @@ KERNELS = [
     ("narrow+dq", replace(BASE, mask="qk-sparse", keys=260, soft_cap=3.0, dtype=torch.float16)),
     ("narrow+dq_product", BASE),
     ("wide+dq_product", replace(MASKED, dim=192)),
+    ("wide+dq_product", replace(MASKED, queries=260, keys=140, dim=256, value_dim=256, with_sinks=True)),
 ]
 
 
@@ -41,7 +42,7 @@ def test_wide_heads_without_a_workspace(hopper, verify, workspace, dim, value_di
 
 def test_stored_scores_go_in_rounds(hopper, verify, workspace, monkeypatch):
     workspace(0)
-    monkeypatch.setattr(config, "_stored_heads", lambda shape, tiling, target: 2)
+    monkeypatch.setattr(config, "_stored_heads", lambda *arguments: 2)
     case = Attention(None, 70, 50, batch=3, heads=2, dim=256, value_dim=256, causal=True)
     assert verify(case)[1] == ["forward", "wide+dq_product"]
 

@@ -202,3 +202,27 @@ def test_offsets_are_checked_on_request(monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
     with pytest.raises(ValueError, match="the steps of cu_seqlens holds -2"):
         IntervalMask.from_cu_seqlens(torch.tensor([0, 5, 3]), 5, causal=True)
+
+
+def test_padding_inside_a_document_does_not_split_it():
+    positions, real = torch.tensor([[1, 0, 1, 1, 2, 0]]), torch.tensor([[0, 1, 1, 0, 1, 1]])
+    visible = IntervalMask.from_position_ids(positions, causal=True, padding_mask=real).to_dense()[0, 0]
+    assert visible[4:].int().tolist() == [[0, 1, 1, 0, 1, 0], [0, 0, 0, 0, 0, 1]]
+
+
+def test_lengths_and_offsets_on_the_host_are_always_checked():
+    with pytest.raises(ValueError, match="the steps of cu_seqlens"):
+        IntervalMask.from_cu_seqlens([0, 4, 2, 5], 5, causal=False)
+    with pytest.raises(ValueError, match="lengths"):
+        IntervalMask.from_lengths(torch.tensor([3, -1, 2]), 5, causal=True)
+    with pytest.raises(ValueError, match="causal is 'no'"):
+        IntervalMask.from_cu_seqlens([0, 2], 2, causal="no", cu_seqlens_k=[0, 3], seqlen_k=3)
+
+
+def test_no_spans_leave_a_causal_mask():
+    assert torch.equal(masks.qk_sparse(5, []).to_dense(), masks.causal(5).to_dense())
+
+
+def test_a_mask_from_a_list_compiles_whole():
+    build = torch.compile(lambda: masks.causal_document([2, 4]).bounds, fullgraph=True, backend="aot_eager")
+    assert torch.equal(build(), masks.causal_document([2, 4]).bounds)

@@ -1,6 +1,5 @@
 """The public attention call."""
 
-import math
 from typing import Any
 
 import torch
@@ -56,12 +55,12 @@ def attention(
         checks.option(name, flag, (False, True))
     sm_scale = max(q.shape[3], 1) ** -0.5 if sm_scale is None else sm_scale
     checks.number("sm_scale", sm_scale)
-    if not -math.inf < sm_scale < math.inf:
-        raise ValueError(f"sm_scale is {sm_scale}; accepted: a finite number")
+    if not abs(sm_scale) <= 1e30:
+        raise ValueError(f"sm_scale is {sm_scale}; accepted: a finite number, up to 1e30 in size")
     if soft_cap is not None:
         checks.number("soft_cap", soft_cap)
-        if not 0 < soft_cap < math.inf:
-            raise ValueError(f"soft_cap is {soft_cap}; accepted: a finite positive number, or None")
+        if not 1e-30 <= soft_cap <= 1e30:
+            raise ValueError(f"soft_cap is {soft_cap}; accepted: a finite positive number from 1e-30 to 1e30, or None")
 
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
     parts: tuple[torch.Tensor | None, ...] = None, None, None

@@ -12,7 +12,8 @@ CLASSIFIED_TILES, LISTED_TILES = 64, 128  # at a time, in the two kernels that p
 DELTA_ROWS = 64
 MOST_DIM = 256
 LARGE_CAP = 256  # up to this soft cap, a short form of tanh keeps scores within 2e-4
-WORKSPACE_BYTES = 512 * 2**20  # for stored dS
+WORKSPACE_BYTES = 512 * 2**20  # for stored dS and copied KV heads
+MOST_COPIED_BYTES = 128 * 2**20
 LEAST_SPLIT_ROWS = 2048  # of a KV head's queries; with fewer, copying that head costs more than idling
 SECTION_BYTES = 24 * 2**20  # what the heads that are in progress together may stream: half of an H100's L2
 
@@ -129,13 +130,18 @@ def _portable_tilings(width: int, target: Target) -> Tilings:
     )
 
 
+def _copied_bytes(shape: Shape, copies: int) -> int:
+    """Of k, v and their gradients."""
+    return 4 * shape.batch * shape.keys * shape.kv_heads * (shape.dim + shape.value_dim) * copies if copies > 1 else 0
+
+
 def _kv_copies(shape: Shape, target: Target) -> int:
     """Causal blocks are uneven, so it takes two for each multiprocessor to keep them all busy."""
     group, count = shape.heads // shape.kv_heads, shape.batch * shape.kv_heads * blocks(shape.keys)
     if group * shape.queries < LEAST_SPLIT_ROWS:
         return 1
-    enough = (copies for copies in range(1, group) if count * copies >= 2 * target.multiprocessors)
-    return next((copies for copies in enough if group % copies == 0), group)
+    possible = [n for n in range(1, group + 1) if group % n == 0 and _copied_bytes(shape, n) <= MOST_COPIED_BYTES]
+    return next((copies for copies in possible if count * copies >= 2 * target.multiprocessors), possible[-1])
 
 
 def _stored_bytes(shape: Shape) -> int:
@@ -143,9 +149,9 @@ def _stored_bytes(shape: Shape) -> int:
     return 2 * shape.heads // shape.kv_heads * blocks(shape.queries) * blocks(shape.keys) * TILE**2
 
 
-def _stored_heads(shape: Shape, tiling: Tiling, target: Target) -> int:
+def _stored_heads(shape: Shape, tiling: Tiling, target: Target, room: int) -> int:
     """How many KV heads a round of the stored backward takes. 0 if its rounds would leave too much of the GPU idle."""
-    heads, fit = shape.batch * shape.kv_heads, WORKSPACE_BYTES // _stored_bytes(shape)
+    heads, fit = shape.batch * shape.kv_heads, room // _stored_bytes(shape)
     if fit == 0 or fit >= heads:
         return min(fit, heads)
     round_heads = blocks(heads, blocks(heads, fit))
@@ -154,13 +160,15 @@ def _stored_heads(shape: Shape, tiling: Tiling, target: Target) -> int:
     return round_heads if waves > 1 and count >= 0.85 * waves * target.multiprocessors else 0
 
 
-def _backward(shape: Shape, tilings: Tilings, target: Target, deterministic: bool) -> tuple[tuple[Tiling, ...], int]:
+def _backward(
+    shape: Shape, tilings: Tilings, target: Target, deterministic: bool, room: int
+) -> tuple[tuple[Tiling, ...], int]:
     """The kernels, and if they store dS the KV heads of a round."""
     if tilings.fused and not deterministic:
         return tilings.fused, 0
     # A mask may make rounds short. The narrow kernel gains too little from them to take that risk.
     if tilings.stored and not (shape.masked and tilings.stored[0].kernel == "narrow"):
-        if round_heads := _stored_heads(shape, tilings.stored[0], target):
+        if round_heads := _stored_heads(shape, tilings.stored[0], target, room):
             return tilings.stored, round_heads
     keys, queries = tilings.recomputed
     return (CAPPED_NARROW if shape.capped and keys.kernel == "narrow" else keys, queries), 0
@@ -186,8 +194,11 @@ def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, determ
         widths = _portable_width(shape.dim), _portable_width(shape.value_dim)
         tilings = _portable_tilings(max(widths), target)
     kv_copies = _kv_copies(shape, target) if backward else 1
+    room = max(0, WORKSPACE_BYTES - _copied_bytes(shape, kv_copies))
     shape = replace(shape, kv_heads=shape.kv_heads * kv_copies)
-    chosen, stored_heads = _backward(shape, tilings, target, deterministic) if backward else ((tilings.forward,), 0)
+    chosen, stored_heads = (
+        _backward(shape, tilings, target, deterministic, room) if backward else ((tilings.forward,), 0)
+    )
     return Config(
         *widths,
         passes=tuple(_pass(tiling, shape, stored_heads) for tiling in chosen),

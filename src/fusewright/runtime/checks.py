@@ -82,7 +82,7 @@ def indices_wanted() -> bool:
 
 
 def within(name: str, values: torch.Tensor, least: int | None, most: int) -> None:
-    """Synchronises: call it only if `indices_wanted`."""
+    """Synchronises: on a GPU, call it only if `indices_wanted`."""
     outside = values > most if least is None else (values > most) | (values < least)
     if outside.any():
         accepted = f"at most {most}" if least is None else f"{least} to {most}"

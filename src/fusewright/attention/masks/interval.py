@@ -81,13 +81,12 @@ class IntervalMask:
         seqlen_k = seqlen if seqlen_k is None else seqlen_k
         ranges.check_length("seqlen", seqlen)
         ranges.check_length("seqlen_k", seqlen_k)
-        offsets = key_offsets = ranges.batched("cu_seqlens", cu_seqlens, device, "documents + 1")
+        checks.option("causal", causal, (False, True))
+        offsets = key_offsets = ranges.ascending("cu_seqlens", cu_seqlens, device)
         checks.integer("the number of offsets in cu_seqlens", offsets.shape[1], 1)
         if cu_seqlens_k is not None:
-            key_offsets = ranges.batched("cu_seqlens_k", cu_seqlens_k, offsets.device, "documents + 1")
+            key_offsets = ranges.ascending("cu_seqlens_k", cu_seqlens_k, offsets.device)
             checks.shape("cu_seqlens_k", key_offsets, *offsets.shape)
-        if checks.indices_wanted():
-            checks.within("the steps of cu_seqlens", torch.cat([offsets, key_offsets]).diff(), 0, 2**31 - 1)
         keys = ranges.documents(key_offsets, seqlen_k)
         start, end = ranges.extents(offsets, keys.number)
         own_rows = torch.arange(seqlen_k, device=offsets.device) + end - keys.end
@@ -103,19 +102,20 @@ class IntervalMask:
         window: Window = OPEN,
         padding_mask: torch.Tensor | None = None,
     ) -> "IntervalMask":
-        """Packed documents, from [B or 1, S]. A new one starts wherever a position is not the last plus 1."""
+        """Packed documents, from [B or 1, S]. A new one starts wherever a position is not the last plus 1.
+
+        No query sees a key at which `padding_mask` is 0, and the positions of such tokens do not count.
+        """
         checks.tensors(position_ids=position_ids)
         checks.dtype("position_ids", position_ids, checks.INDEX_DTYPES)
         checks.shape("position_ids", position_ids, "batch", "tokens")
         batch, seqlen = position_ids.shape
-        _, start, end = ranges.restarting(position_ids)
+        real = ranges.real_tokens(torch.ones_like(position_ids) if padding_mask is None else padding_mask)
+        checks.shape("padding_mask", real, "batch" if batch == 1 else batch, seqlen)
+        checks.same_device(position_ids=position_ids, padding_mask=real)
+        _, start, end = ranges.restarting(position_ids, real)
         start, end = ranges.narrowed(start, end, torch.arange(seqlen, device=start.device), window)
-        if padding_mask is not None:
-            real = ranges.real_tokens(padding_mask)
-            checks.shape("padding_mask", real, "batch" if batch == 1 else batch, seqlen)
-            checks.same_device(position_ids=position_ids, padding_mask=real)
-            end = end * real
-        return seen_by(start, end, causal, seqlen)
+        return seen_by(start, end * real, causal, seqlen)
 
     @classmethod
     def from_padding(

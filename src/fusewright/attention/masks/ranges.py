@@ -42,27 +42,50 @@ def _padded(values: Any, shape: list[int]) -> Any:
     return [_padded(value, shape[1:]) for value in [*values, *[()] * (shape[0] - len(values))]]
 
 
+def _checkable(values: torch.Tensor) -> bool:
+    """Reading values on the host waits for nothing, so those are always checked."""
+    return not torch.compiler.is_compiling() and (values.device.type == "cpu" or checks.indices_wanted())
+
+
 def batched(name: str, values: int | Integers, device: Device, *dimensions: int | str) -> torch.Tensor:
     """int64 [batch, *dimensions], from that or from one sequence's. Uneven lists are padded with zeros."""
     if not isinstance(values, torch.Tensor):
-        values = torch.tensor(_padded(values, _nested_shape(name, values)), dtype=torch.int64)
+        shape = _nested_shape(name, values)
+        if shape == [0] and len(dimensions) > 1:  # an empty list has no rows to show their size
+            shape += [size if isinstance(size, int) else 0 for size in dimensions[1:]]
+        values = torch.tensor(_padded(values, shape), dtype=torch.int64, device="cpu").view(shape)
     checks.dtype(name, values, checks.INDEX_DTYPES)
     checks.shape(name, values, *["batch"] * (values.dim() > len(dimensions)), *dimensions)
-    if checks.indices_wanted():
+    if _checkable(values):
         checks.within(name, values, 0, 2**31 - 1)
     values = values if values.dim() > len(dimensions) else values[None]
     return moved(values, device).long()
+
+
+def ascending(name: str, values: Integers, device: Device) -> torch.Tensor:
+    """int64 [batch, documents + 1]."""
+    offsets = batched(name, values, None, "documents + 1")
+    if _checkable(offsets):
+        checks.within(f"the steps of {name}", offsets.diff(), 0, 2**31 - 1)
+    return moved(offsets, device)
 
 
 def moved(values: torch.Tensor, device: Device) -> torch.Tensor:
     return values if device is None else values.to(device, non_blocking=values.device.type == "cpu")
 
 
+def _total(values: Any) -> int:
+    return sum([_total(value) for value in values]) if isinstance(values, Sequence) else values
+
+
 def total_length(lengths: Integers, seqlen: int | None, *dimensions: str) -> int:
     if seqlen is None:
         if isinstance(lengths, torch.Tensor) and lengths.device.type != "cpu":
             raise ValueError(f"seqlen is None; accepted with lengths on {lengths.device}: an int")
-        seqlen = max(batched("lengths", lengths, "cpu", *dimensions).flatten(1).sum(1).tolist(), default=0)
+        batched("lengths", lengths, None, *dimensions)
+        listed = lengths.tolist() if isinstance(lengths, torch.Tensor) else lengths
+        sequences = listed if len(_nested_shape("lengths", listed)) > len(dimensions) else [listed]
+        seqlen = max([0, *[_total(sequence) for sequence in sequences]])
     check_length("seqlen", seqlen)
     return seqlen
 
@@ -83,9 +106,12 @@ def extents(offsets: torch.Tensor, numbers: torch.Tensor) -> tuple[torch.Tensor,
     return offsets.gather(-1, numbers.clamp(0, last)), offsets.gather(-1, (numbers + 1).clamp(0, last))
 
 
-def restarting(position_ids: torch.Tensor) -> Documents:
-    """A document goes on for as long as each position is one more than the last."""
-    numbers = (position_ids.diff(dim=-1, prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+def restarting(position_ids: torch.Tensor, real: torch.Tensor) -> Documents:
+    """A document goes on for as long as each real token's position is one more than the last one's."""
+    position_ids, real = torch.broadcast_tensors(position_ids, real)
+    places = torch.arange(real.shape[1], device=real.device).where(real, -1)
+    last = torch.nn.functional.pad(places.cummax(-1).values, (1, 0), value=-1)[:, :-1]
+    numbers = (real & (last >= 0) & (position_ids != position_ids.gather(1, last.clamp(min=0)) + 1)).cumsum(-1)
     return Documents(numbers, torch.searchsorted(numbers, numbers), torch.searchsorted(numbers, numbers, right=True))
 
 
