@@ -14,6 +14,7 @@ Calls = Sequence[Callable[[], Any]]
 Key = TypeVar("Key")
 TURNS = 9
 LEAST_GRAPH_CALLS = 8
+LONG_LAP = 40_000  # microseconds; calls that fill it need not be repeated that often
 HOST_CALLS = 100  # few enough to fit in the launch queue, so the host never waits for the GPU
 
 
@@ -26,27 +27,32 @@ def _repeated(calls: Calls, least: int) -> Calls:
     return list(calls) * math.ceil(least / len(calls))
 
 
+def _timed(work: Callable[[], Any], calls: int) -> Callable[[], float]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    end.record()
+
+    def microseconds() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls
+
+    return microseconds
+
+
 class GraphStopwatch:
     """GPU time, with the calls back to back in one CUDA graph. They must have run once before."""
 
     def __init__(self, calls: Calls) -> None:
-        self._calls = _repeated(calls, LEAST_GRAPH_CALLS)
+        microseconds = _timed(calls[0], 1)()
+        self._calls = _repeated(calls, min(LEAST_GRAPH_CALLS, math.ceil(LONG_LAP / microseconds)))
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for call in self._calls:
                 call()
 
     def lap(self) -> Callable[[], float]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        self._graph.replay()
-        end.record()
-
-        def microseconds() -> float:
-            end.synchronize()
-            return start.elapsed_time(end) * 1e3 / len(self._calls)
-
-        return microseconds
+        return _timed(self._graph.replay, len(self._calls))
 
 
 class WallStopwatch:
