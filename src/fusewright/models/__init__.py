@@ -1,0 +1,1 @@
+"""Whole models of transformers, which is an optional extra: `pip install "fusewright[models]"`."""
