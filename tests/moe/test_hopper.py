@@ -18,7 +18,8 @@ def chosen(tokens, top_k, experts, hidden, inner, shards=1):
     packing, dtype = config.Packing(4, 64, torch.bfloat16), torch.bfloat16
     gated = config.Projection(inner, hidden, (packing, packing), "silu", top_k, dtype, hidden, dtype)
     down = config.Projection(hidden, inner, (packing,), None, 1, dtype, inner, dtype)
-    return config.choose(config.Routing(tokens, top_k, experts // shards, True, experts), (gated, down), SM_90, True)
+    routing = config.Routing(tokens, top_k, experts // shards, True, experts, summed=True)
+    return config.choose(routing, (gated, down), SM_90, True)
 
 
 @pytest.mark.parametrize("shape", [(8, 128, 2048, 768), (10, 512, 2048, 512), (2, 8, 4096, 14336)])
@@ -51,6 +52,7 @@ def test_each_tiling_is_right_and_repeats_its_bits(backend, inputs, name):
     with fusewright.trace() as calls:
         first, verdict = checking.attempt(trial)
     assert verdict.problem is None
+    assert ("summed" in name) == (calls[0].config.tilings[-1].kernel == "summed")
     assert "-seat" not in name or f"/{calls[0].config.seats}-seat" in name
     assert all(torch.equal(trial.call()["out"], first["out"]) for _ in range(20))
 

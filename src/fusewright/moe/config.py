@@ -13,6 +13,7 @@ MOST_EXPERTS = 2048  # in one table; the grouping keeps a count for each in regi
 MOST_TOP_K = 1024
 MOST_ROUTES = 2**28  # the grouping counts seats in 32 bits
 MOST_UNGROUPED_ROUTES = 32
+MOST_SUMMED_ROUNDS = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Routing:
     experts: int  # in the table
     indexed: bool  # False for `linear`, which has no ids
     known_ids: int  # the length of the expert map, or else `experts`
+    summed: bool = False  # whether each token's routes are weighted and added up
 
     @property
     def routes(self) -> int:
@@ -56,10 +58,10 @@ class Projection:
 
 @dataclass(frozen=True)
 class Tiling:
-    kernel: str  # "portable", "few" or "many"
+    kernel: str  # "portable", "few", "many" or "summed"
     tiles: int  # of 16 rows, for one program; on Hopper, in each of its slabs
     warps: int  # "few": a multiple of `tiles`, since warps may also split the steps. "many": of each role
-    stages: int
+    stages: int  # "summed": its rounds
     slabs: int = 1  # gate and up are one each
 
 
@@ -107,18 +109,30 @@ def _tile_bytes(projection: Projection, slabs: int) -> int:
     return sum(sizes) * slabs // len(sizes)
 
 
-def _few_tiling(projection: Projection, jobs: int, target: Target) -> Tiling:
+def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
     """With few tiles for each multiprocessor, warps split the steps and deeper rings hide the latency."""
     tiles_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
     if len(projection.packings) == 2:
-        if tiles_each >= 12:
-            return Tiling("few", 2, 2, 3, 2)
+        if seats == 1 and tiles_each < 16:
+            return Tiling("few", 1, 4, 4, 2)
+        if tiles_each >= 12:  # a call of one or two waves ends sooner in larger blocks
+            return Tiling("few", 4, 4, 2, 2) if tiles_each < 42 else Tiling("few", 2, 2, 3, 2)
         return Tiling("few", 2 if tiles_each >= 6 else 1, 4, 2, 2)
     if tiles_each >= 24:
-        return Tiling("few", 4, 4, 2 if projection.packings[0].bits <= 2 else 3, 2)
+        return Tiling("few", 4, 4, 2 if projection.packings[0].bits <= 2 or projection.columns <= 512 else 3, 2)
     if projection.columns <= 1024:
         return Tiling("few", 4, 4, 6)
+    if seats == 1 and projection.columns > 8192:
+        return Tiling("few", 1, 8, 3, 2)
     return Tiling("few", 1, 4, 4, 2 if tiles_each >= 3 else 1)
+
+
+def _summed_tiling(routing: Routing, down: Projection, target: Target) -> Tiling | None:
+    """Only if all of down's weights can wait in shared memory, and leave room there for gate and up."""
+    rounds = _ceil(routing.top_k * _ceil(down.columns, 128), 8)
+    blocks_each = _ceil(routing.tokens * _ceil(down.rows, 16), target.multiprocessors)
+    fits = blocks_each * rounds * 8 * (_tile_bytes(down, 1) + 256) <= target.shared_bytes * 3 // 4
+    return Tiling("summed", 1, 8, rounds) if fits and rounds <= MOST_SUMMED_ROUNDS else None
 
 
 def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
@@ -148,13 +162,10 @@ def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], ta
         while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
             seats //= 2
     jobs = experts * max(1, _ceil(int(each), seats))
-    return Config(
-        kind,
-        seats,
-        tuple(
-            _few_tiling(p, jobs, target) if seats <= 16 else _many_tiling(p, seats, jobs, target) for p in projections
-        ),
-    )
+    tilings = [(_few_tiling if seats <= 16 else _many_tiling)(spec, seats, jobs, target) for spec in projections]
+    if kind == "routes" and routing.summed:
+        tilings[1] = _summed_tiling(routing, projections[1], target) or tilings[1]
+    return Config(kind, seats, tuple(tilings))
 
 
 def choose(routing: Routing, projections: tuple[Projection, ...], target: Target, hopper: bool) -> Config:

@@ -19,6 +19,10 @@ def projection(
 
         x, out, codes, factors, bias, up_codes, up_factors, up_bias, job_experts, job_routes, expert_map
 
+    A "summed" one takes the place of the combination too, and is called with
+
+        x, out, codes, factors, bias, ids, weights, expert_map
+
     The first projection of a call must await its inputs before it admits the next kernel.
     """
     if tiling.kernel != "portable":
@@ -46,7 +50,11 @@ def make_pipeline(
             (launch, (routes, spec.width), spec.out_dtype, slice(start, start + count), (None,) * (6 - count))
         )
         start += count
-    finish = (combine.clearing if summed_dtype is None else combine.combination)(routing, width, target, device)
+    if config.tilings[-1].kernel == "summed":
+        finish, _, _, last, _ = stages.pop()
+    else:
+        ending = combine.clearing if summed_dtype is None else combine.combination
+        finish, last = ending(routing, width, target, device), slice(0)
 
     def run(
         x: Tensor, ids: Tensor | None, weights: Tensor | None, expert_map: Tensor | None, *tables: Tensor
@@ -58,7 +66,7 @@ def make_pipeline(
             x = rows
         if summed_dtype is not None:
             out = torch.empty((routing.tokens, width), dtype=summed_dtype, device=device)
-            finish(x, out, ids, weights, expert_map)
+            finish(x, out, *tables[last], ids, weights, expert_map)
             return out
         if ids is not None:
             finish(x, ids, expert_map)

@@ -4,6 +4,7 @@ Both take x, ids, weights and the expert map, then the codes, factors and bias o
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -122,7 +123,8 @@ def plan_mlp(*given: Any) -> Plan:
     *tensors, hidden, inner, activation = given
     arguments.check_mlp(*given)
     x, ids, weights, expert_map, *tables = tensors
-    routing, between = _routing(x, ids, expert_map, tables[0]), inner_dtype(x.dtype)
+    routing = replace(_routing(x, ids, expert_map, tables[0]), summed=weights is not None)
+    between = inner_dtype(x.dtype)
     gate, up, down = map(_packing, tables[0::3], tables[1::3])
     specs = (
         Projection(inner, hidden, (gate, up), activation, max(routing.top_k, 1), x.dtype, _x_stride(x), between),

@@ -7,6 +7,7 @@ from fusewright.moe.config import Config, Projection, Routing, Tiling, job_count
 from fusewright.moe.hopper.entry import Spec, project
 from fusewright.moe.hopper.few import project_few
 from fusewright.moe.hopper.many import project_many
+from fusewright.moe.hopper.summed import project_summed
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.target import Target
 
@@ -28,6 +29,10 @@ def projection(
         stages=tiling.stages,
         second=not gated and len(config.tilings) > 1,
     ).wrapped()
+    if tiling.kernel == "summed":
+        fixed = routing.known_ids, routing.experts, routing.top_k, spec.rows, spec.columns, compiled_for
+        grid = (routing.tokens * -(-spec.rows // layout.TILE),)
+        return Launch(project_summed, device, grid, *fixed, num_warps=tiling.warps, launch_pdl=True)
     return Launch(
         project, device, (min(items, target.multiprocessors) if many else items,),
         routing.routes, routing.known_ids, routing.experts, spec.fanout, items, spec.x_stride, spec.rows, spec.columns,

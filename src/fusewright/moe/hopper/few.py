@@ -1,17 +1,16 @@
 """A projection for jobs of up to 16 routes. It is bound by reading the weights.
 
-Weights lie on the 16-row side of each product and routes on the narrow side. They are never dequantised: a group's
-scale and bias are applied to its fp32 result. Each warp has one tile of each slab. Where a call has too few tiles to
-fill the chip, a block's warps also split the steps between them, and add up at the end.
+Each warp has one tile of each slab. Where a call has too few tiles to fill the chip, a block's warps also split the
+steps between them, and add up at the end.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fusewright.moe.hopper.entry import find_item, input_rows, seated, step_count, store_results
+from fusewright.moe.hopper.narrow import accumulate, load_inputs
 from fusewright.moe.hopper.slabs import allocate_slabs, fetch_slabs, load_tiles
-from fusewright.moe.hopper.widen import group_factors, widen
 from fusewright.runtime.hopper import copy_async
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
@@ -22,60 +21,6 @@ def _fetch_inputs(call, buffer, sources, present, step, SPEC: gl.constexpr):
     places = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, sources.type.layout))[:, None]
     columns = (step + places // SPEC.seats) * 128 + gl.arange(0, 128, gl.SliceLayout(0, sources.type.layout))[None, :]
     copy_async(buffer, sources + columns, present & (columns < call.columns))
-
-
-@gluon.constexpr_function
-def _input_layout(splits, tiles, seats):
-    """[splits × seats, 32], as the operand that it will be. A lone seat stands in for all eight."""
-    quads = [[0, 0]] * 3 if seats == 1 else [[1, 0], [2, 0], [4, 0]]
-    registers = [[0, 1], [0, 8], [0, 16]] + [[8, 0]] * (seats // 16)
-    warps = [[0, 0]] * (tiles.bit_length() - 1) + [[seats << bit, 0] for bit in range(splits.bit_length() - 1)]
-    return gl.DistributedLinearLayout(registers, [[0, 2], [0, 4], *quads], warps, [], [splits * seats, 32])
-
-
-@gluon.jit
-def _load_inputs(buffer, PRODUCT: gl.constexpr, SPEC: gl.constexpr):
-    """An operand [splits, 32, seats] for each quarter of the step."""
-    SPLITS: gl.constexpr = buffer.shape[0] // SPEC.seats
-    OPERAND: gl.constexpr = gl.DotOperandLayout(1, PRODUCT, 2)
-    quarters = ()
-    for quarter in gl.static_range(4):
-        inputs = buffer.slice(32 * quarter, 32, dim=1).load(_input_layout(SPLITS, SPEC.tiles, SPEC.seats))
-        if SPEC.seats == 1:
-            inputs = gl.convert_layout(inputs, gl.SliceLayout(2, OPERAND), assert_trivial=True)
-            inputs = inputs[:, :, None].broadcast_to([SPLITS, 32, 8])
-        else:
-            inputs = inputs.reshape([SPLITS, SPEC.seats, 32]).permute((0, 2, 1))
-        quarters += (gl.convert_layout(inputs, OPERAND, assert_trivial=True),)
-    return quarters
-
-
-@gluon.jit
-def _by_row(factor, sums):
-    layout: gl.constexpr = gl.SliceLayout(2, sums.type.layout)
-    return gl.convert_layout(factor.reshape(sums.shape[:2]), layout, assert_trivial=True)[:, :, None]
-
-
-@gluon.jit
-def _accumulate(sums, tile, inputs, GROUPS: gl.constexpr):
-    """For each group, sums += scale × dot(code + offset, x) + (bias − scale × offset) × sum(x)."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
-    DTYPE: gl.constexpr = inputs[0].dtype
-    words, factors = tile
-    MXFP4: gl.constexpr = factors.dtype.is_uint8()
-    for group in gl.static_range(GROUPS):
-        product, total = gl.zeros_like(sums), gl.zeros_like(sums)
-        for quarter in gl.static_range(4 * group // GROUPS, 4 * (group + 1) // GROUPS):
-            weights = widen(words[quarter // 2], quarter % 2, 2, MXFP4, DTYPE).reshape(sums.shape[:2] + [32])
-            weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
-            product = mma_v2(weights, inputs[quarter], product)
-            if not MXFP4:
-                total = mma_v2(gl.full_like(weights, 1), inputs[quarter], total)
-        scale, bias, offset = group_factors(factors, group, len(words[0]), DTYPE)
-        if not MXFP4:
-            sums = gl.fma(total, _by_row(bias - scale * offset, sums), sums)
-        sums = gl.fma(product, _by_row(scale, sums), sums)
-    return sums
 
 
 @gluon.jit
@@ -118,7 +63,7 @@ def project_few(call, SPEC: gl.constexpr):
         sums += (gl.zeros([SPLITS, 16 * SPEC.tiles, SEATS], gl.float32, PRODUCT),)
     for ahead in range(SPEC.stages * SPLITS, step_count(call) + SPEC.stages * SPLITS, SPLITS):
         async_copy.wait_group(SPEC.stages - 1)
-        inputs, tiles = _load_inputs(ring.index(slot), PRODUCT, SPEC), ()
+        inputs, tiles = load_inputs(ring.index(slot), PRODUCT, SPEC), ()
         for slab in gl.static_range(len(slabs)):
             tiles += (load_tiles(slabs[slab], slot, 0),)
         if ahead < step_count(call):
@@ -127,7 +72,7 @@ def project_few(call, SPEC: gl.constexpr):
         async_copy.commit_group()
         added = ()
         for slab in gl.static_range(len(slabs)):
-            added += (_accumulate(sums[slab], tiles[slab], inputs, SPEC.groups[slab]),)
+            added += (accumulate(sums[slab], tiles[slab], inputs, SPEC.groups[slab]),)
         sums, slot = added, gl.where(slot == SPEC.stages - 1, 0, slot + 1)
 
     async_copy.wait_group(0)  # a short matrix leaves slots that are still being zeroed, and their memory is reused

@@ -72,7 +72,9 @@ def _dequantize_group(
         origin = origin + 8388608.0 - 8388608.0  # rounds it to a whole number
         bias, offset = gl.fma(origin, scale, bias), offset + origin
     asm: gl.constexpr = paired("{ .reg .b32 code; fma.rn.# code, $1, $2, $3; fma.rn.# $0, code, $4, $5; }", DTYPE)
-    offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale * (1 / UNIT), codes)
+    if UNIT != 1.0:  # LLVM would move a plain product of a bf16 scale into fp16, after its rounding
+        scale = gl.fma(scale, gl.full_like(scale, 1 / UNIT), gl.zeros_like(scale))
+    offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale, codes)
     operands = [codes, gl.full_like(codes, UNIT), offset, scale, _by_row(bias, codes)]
     return gl.inline_asm_elementwise(asm, "=r,r,r,r,r,r", operands, codes.dtype, True, 2)
 

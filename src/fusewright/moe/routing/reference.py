@@ -31,6 +31,7 @@ class Rule(NamedTuple):
 
 def _best_first(values: Tensor) -> Tensor:
     """NaN comes first, and equal values keep their order."""
+    values = values.where(values == values, torch.nan)  # on a GPU, a NaN with its sign bit set would come last
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
@@ -45,7 +46,7 @@ def choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
         size = logits.shape[1] // rule.groups
         leaders = merits.unflatten(1, (rule.groups, size)).topk(2 if rule.group_score == "top_2" else 1).values
         admitted = _best_first(leaders.sum(-1)).argsort(-1) < rule.top_groups
-        order = order.gather(1, _best_first(admitted.gather(1, order // size).byte()))
+        order = order.gather(1, _best_first(admitted.gather(1, order // size).float()))
     return order[:, : rule.top_k].to(torch.int32, memory_format=torch.contiguous_format)
 
 

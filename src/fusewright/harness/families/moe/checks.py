@@ -51,8 +51,13 @@ CHECKS = [
 def hopper_configs() -> list[CheckCase]:
     """Every tiling on sm_90, and every width in both kernels. No size is a whole number of slabs or steps."""
     layers = {
-        "1-seat/split": Layer((Format(3, 32),) * 3, 1, 2, 8, 1056, 1056),
-        "1-seat/half-split": Layer((Format(5, 32, FP16),) * 3, 2, 8, 64, 160, 928, FP16),
+        "1-seat/split": Layer((Format(3, 32),) * 3, 1, 16, 16, 288, 1056),
+        "1-seat/long": Layer((Format(2, 32),) * 3, 1, 2, 2, 96, 8352),
+        "1-seat/summed": Layer((Format(5, 32, FP16),) * 3, 2, 7, 64, 160, 928, FP16),
+        "1-seat/summed/mxfp4": Layer((MXFP4,) * 3, 1, 10, 16, 160, 288, biased=True, mapped=True),
+        "1-seat/summed/8-bit": Layer((Format(8, 128, FP32),) * 3, 1, 3, 8, 1152, 128),
+        "8-seats/split": Layer((Format(3, 32),) * 3, 3, 2, 4, 1056, 1056),
+        "8-seats/half-split": Layer((Format(5, 32, FP16),) * 3, 4, 4, 16, 160, 928, FP16),
         "8-seats": Layer((Format(2, 32),) * 3, 90, 4, 64, 864, 416, activation="gelu"),
         "16-seats": Layer((Format(8, 32), Format(1, 32), Format(6, 32)), 50, 2, 4, 160, 160, biased=True),
         "32-seats": Layer((MXFP4,) * 3, 330, 4, 64, 160, 288, FP16, "clamped_swiglu", biased=True, mapped=True),
