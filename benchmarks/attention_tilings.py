@@ -23,7 +23,7 @@ from fusewright.runtime.target import target_of
 
 IN_USE = "in use"
 TILINGS, WORKSPACE_BYTES = config.HOPPER_TILINGS, config.WORKSPACE_BYTES
-FIELDS = "workspace", "rows", "keys", "stages", "second_stages", "kept_stages", "late_wait"
+FIELDS = "workspace", "rows", "keys", "stages", "second_stages", "kept_stages", "late_wait", "early_dv"
 
 
 def parse(change: str) -> dict[str, int]:
@@ -76,7 +76,7 @@ def compare(case: cases.BenchCase, changes: list[str], device: torch.device) -> 
             stopwatches[change] = timing.stopwatch(workload.ours.calls, case.timer, device)
         except Exception as error:
             problems[change] = accuracy.describe(error)
-    times = {change: statistics.median(laps) for change, laps in timing.in_turns(stopwatches, turns=4).items()}
+    times = {change: statistics.median(laps) for change, laps in timing.in_turns(stopwatches, turns=8).items()}
     for change in changes:
         speed = f"{workload.flops / times[change] / 1e6:.0f} TFLOP/s" if change in times else "failed"
         typer.echo(f"{case.name:<32}{change:<32}{speed:<14}{problems[change] or ''}")

@@ -42,8 +42,9 @@ class Tiling:
     second_stages: int = 2  # on Hopper: of V, dS or dO
     kept_stages: int = 1  # on Hopper: of what is kept. With 2, the next piece of work arrives during this one
     registers: tuple[int, int] = (240, 24)  # on Hopper: for a thread that multiplies, and for one of the loader
-    late_wait: bool = False  # on Hopper: whether a warpgroup's exponentials run under a product of its own
+    late_wait: bool = False  # "forward" and "dq": whether the exponentials run under the warpgroup's own product
     stores: bool = False  # on Hopper: whether it writes dS to the workspace, for "dq_product"
+    early_dv: bool = False  # "narrow" and "fused": whether dS is computed under the dV product, which takes registers
     warps: int = 4  # on Hopper, of each role
 
     @property
@@ -82,14 +83,20 @@ class Config:
 HOPPER_TILINGS = {
     (64, 64): Tilings(
         forward=Tiling("forward", 128, 128, 3, 3, kept_stages=2, late_wait=True),
-        recomputed=(Tiling("narrow", 128, 128, 3, 3, kept_stages=2), Tiling("dq", 128, 128, 3, 3, kept_stages=2)),
+        recomputed=(
+            Tiling("narrow", 128, 128, 3, 3, kept_stages=2, early_dv=True),
+            Tiling("dq", 128, 128, 3, 3, kept_stages=2, late_wait=True),
+        ),
         fused=(Tiling("fused", 128, 128, 2, 2, kept_stages=2),),
     ),
     (128, 128): Tilings(
         forward=Tiling("forward", 128, 128, 2, 2, kept_stages=2),
-        recomputed=(Tiling("narrow", 64, 128, 3, 2, kept_stages=2), Tiling("dq", 128, 128, 2, 2)),
+        recomputed=(
+            Tiling("narrow", 64, 128, 3, 2, kept_stages=2, early_dv=True),
+            Tiling("dq", 128, 128, 2, 2, late_wait=True),
+        ),
         stored=(Tiling("narrow", 64, 128, 3, 3, stores=True), Tiling("dq_product", 128, 64, 6, 6, kept_stages=2)),
-        fused=(Tiling("fused", 64, 128, 2, 2),),
+        fused=(Tiling("fused", 64, 128, 2, 2, early_dv=True),),
     ),
     (192, 128): Tilings(
         forward=Tiling("forward", 128, 128, 2, 2),
@@ -157,7 +164,7 @@ def _stored_heads(shape: Shape, tiling: Tiling, target: Target, room: int) -> in
     round_heads = blocks(heads, blocks(heads, fit))
     count = round_heads * blocks(shape.keys, tiling.keys)
     waves = blocks(count, target.multiprocessors)
-    return round_heads if waves > 1 and count >= 0.85 * waves * target.multiprocessors else 0
+    return round_heads if waves > 1 and count >= 0.8 * waves * target.multiprocessors else 0
 
 
 def _backward(

@@ -25,6 +25,7 @@ class Spec(NamedTuple):
     registers: tuple[int, int]
     late_wait: bool
     stores: bool
+    early_dv: bool
 
     def wrapped(self) -> "Spec":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""
