@@ -2,11 +2,13 @@
 
 import importlib.util
 import statistics
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+import torch
+
 from fusewright.harness import accuracy, checking, timing
-from fusewright.harness.cases import BenchCase, Peer
+from fusewright.harness.cases import BenchCase, Contender, Peer
 from fusewright.harness.ceilings import YARDSTICKS
 from fusewright.harness.inputs import BulkInputs
 from fusewright.runtime import backends
@@ -49,6 +51,23 @@ class Measurement:
 def _fill(entry: Entry, times: list[float]) -> None:
     low, entry.microseconds, high = statistics.quantiles(times, n=4)
     entry.spread = (high - low) / entry.microseconds
+
+
+def fastest(builders: list[Callable[[], Contender]], device: torch.device) -> Contender:
+    """Among those that run. A right one goes before any that is wrong."""
+    contenders, wrong, problems = [], [], []
+    for build in builders:
+        try:
+            contender = build()
+            wrong.append(checking.attempt(contender.trial)[1].problem is not None)
+            contenders.append(contender)
+        except Exception as error:
+            problems.append(accuracy.describe(error))
+    if not contenders:
+        raise RuntimeError("\n".join(problems))
+    stopwatches = {index: timing.stopwatch(entry.calls, "graph", device) for index, entry in enumerate(contenders)}
+    times = timing.in_turns(stopwatches, 2)
+    return contenders[min(times, key=lambda index: (wrong[index], statistics.median(times[index])))]
 
 
 class Bench:

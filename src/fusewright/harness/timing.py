@@ -14,7 +14,7 @@ Calls = Sequence[Callable[[], Any]]
 Key = TypeVar("Key")
 TURNS = 9
 LEAST_GRAPH_CALLS = 8
-LONG_LAP = 40_000  # microseconds; calls that fill it need not be repeated that often
+LONG_LAP = 150_000  # microseconds. Fewer calls do if they fill it; in shorter laps, one's power sets the next's clock
 HOST_CALLS = 100  # few enough to fit in the launch queue, so the host never waits for the GPU
 
 

@@ -1,6 +1,7 @@
-"""cuDNN and FlexAttention, which come with PyTorch, on views of the same tensors as ours."""
+"""cuDNN and FlexAttention, which come with PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 
 from fusewright.attention import IntervalMask
 from fusewright.attention.masks.reference import own_rows
+from fusewright.harness.benchmarking import fastest
 from fusewright.harness.cases import Contender, Peer
 from fusewright.harness.families.attention.problems import Problem
 from fusewright.harness.inputs import BulkInputs
 
 MOST_FLEX_TOKENS = 32_768  # its block mask is made from a dense one
+# By head dim: the forward tiles that max-autotune picks on an H100. For the backward it picks the defaults.
+FLEX_KEYS = {128: 128, 256: 64}
 
 
 def _swapped(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -33,6 +37,7 @@ def _cudnn(problem: Problem) -> Contender:
 def _compiled_flex(inputs: BulkInputs) -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
+    torch._dynamo.config.recompile_limit = 64  # each shape and tiling is a compilation
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
@@ -52,14 +57,21 @@ def block_mask(mask: IntervalMask) -> Any:
 
 
 def _flex(problem: Problem, mask: IntervalMask, inputs: BulkInputs) -> Contender:
-    """Its block mask is made once, and is not timed. Neither is our mask."""
+    """On copies with each head contiguous, in the faster of two tilings. Neither its block mask nor ours is timed."""
     grouped = problem.q.shape[2] != problem.k.shape[2]
     flex = partial(inputs.shared(_compiled_flex), block_mask=block_mask(mask), enable_gqa=grouped)
+    tensors = _swapped(problem.q, problem.k, problem.v, problem.d_out)
+    q, k, v, d_out = _swapped(*(tensor.contiguous() for tensor in tensors))
+    by_head = replace(problem, q=q, k=k, v=v, d_out=d_out)
 
-    def run() -> Sequence[torch.Tensor]:
-        return problem.train(lambda *tensors: flex(*_swapped(*tensors)).transpose(1, 2))
+    def build(options: dict[str, int]) -> Contender:
+        def attend(*tensors: torch.Tensor) -> torch.Tensor:
+            return flex(*_swapped(*tensors), kernel_options=options).transpose(1, 2)
 
-    return problem.contender(run)
+        return by_head.contender(partial(by_head.train, attend))
+
+    tuned = dict(fwd_BLOCK_M=64, fwd_BLOCK_N=FLEX_KEYS[q.shape[3]], fwd_num_stages=3, fwd_num_warps=4)
+    return fastest([partial(build, {}), partial(build, tuned)], inputs.device)
 
 
 def peers(problem: Problem, inputs: BulkInputs) -> list[Peer]:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.harness import accuracy, checking, timing
+from fusewright.harness.benchmarking import fastest
 from fusewright.harness.cases import Contender
 from fusewright.harness.families.moe.batches import Batch, latest
 from fusewright.harness.inputs import BulkInputs
@@ -121,23 +120,6 @@ def _humming_run(batch: Batch, layer: tuple[Any, ...], layout: str) -> Callable[
     return indexed
 
 
-def _fastest(builders: list[Callable[[], Contender]], device: torch.device) -> Contender:
-    """Among those that run. A right one goes before any that is wrong."""
-    contenders, wrong, problems = [], [], []
-    for build in builders:
-        try:
-            contender = build()
-            wrong.append(checking.attempt(contender.trial)[1].problem is not None)
-            contenders.append(contender)
-        except Exception as error:
-            problems.append(accuracy.describe(error))
-    if not contenders:
-        raise RuntimeError("\n".join(problems))
-    stopwatches = {index: timing.stopwatch(entry.calls, "graph", device) for index, entry in enumerate(contenders)}
-    times = timing.in_turns(stopwatches, 3)
-    return contenders[min(times, key=lambda index: (wrong[index], statistics.median(times[index])))]
-
-
 def humming(batch: Batch, token_counts: tuple[int, ...]) -> Contender:
     """At the faster of its two layouts."""
     layer = latest(batch.inputs, _humming_layer, batch.matrices)
@@ -149,4 +131,4 @@ def humming(batch: Batch, token_counts: tuple[int, ...]) -> Contender:
         run = _humming_run(batch, layer, layout)
         return batch.contender([partial(run, *layer) for layer in layers])
 
-    return _fastest([partial(build, layout) for layout in LAYOUTS], batch.x.device)
+    return fastest([partial(build, layout) for layout in LAYOUTS], batch.x.device)
