@@ -1,0 +1,1 @@
+"""Swaps our operators into a model, and out again."""

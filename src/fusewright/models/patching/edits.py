@@ -1,0 +1,65 @@
+"""Changes that can be undone. Each is recorded on a module, so a copy or a pickle of the model can be unpatched too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any, Protocol
+
+from torch import nn
+
+RECORD = "_fusewright_edits"
+INNER_FORWARD = "_old_forward"  # where accelerate keeps the forward that its device hooks wrap
+
+
+class Edit(Protocol):
+    def remove(self) -> None: ...
+
+
+@dataclass
+class _Assignment:
+    target: object
+    names: tuple[str, ...]  # where the value may be by now
+    value: object
+    previous: tuple[object, ...]  # empty if there was none
+
+    def remove(self) -> None:
+        attributes = vars(self.target)
+        for name in self.names:
+            # What someone else has assigned since then stays.
+            if name in attributes and attributes[name] == self.value:
+                if self.previous:
+                    attributes[name] = self.previous[0]
+                elif name == INNER_FORWARD:
+                    attributes[name] = type(self.target).forward.__get__(self.target)  # type: ignore[attr-defined]
+                else:
+                    del attributes[name]
+
+
+def record(module: nn.Module, edit: Edit) -> None:
+    """`unpatch` will call `edit.remove()`. A hook's handle is such an edit."""
+    vars(module).setdefault(RECORD, []).append(edit)
+
+
+def _assign(module: nn.Module, target: object, names: tuple[str, ...], value: object) -> None:
+    attributes, name = vars(target), names[0]
+    record(module, _Assignment(target, names, value, (attributes[name],) if name in attributes else ()))
+    attributes[name] = value
+
+
+def assign(module: nn.Module, name: str, value: object, *, on: object = None) -> None:
+    """Sets a plain attribute of `module`, or of `on`, to anything but a bare tensor. It stays out of `state_dict`."""
+    _assign(module, module if on is None else on, (name,), value)
+
+
+def wrap(module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+    """A call of the method becomes `function(module, stock, *arguments, **named)`, and keeps its signature."""
+    names: tuple[str, ...] = (method,)
+    if method == "forward":
+        names = (INNER_FORWARD,) if INNER_FORWARD in vars(module) else (method, INNER_FORWARD)
+    stock = getattr(module, names[0])
+    _assign(module, module, names, update_wrapper(partial(function, module, stock), stock, updated=()))
+
+
+def undo(module: nn.Module) -> None:
+    for edit in reversed(vars(module).pop(RECORD, [])):
+        edit.remove()
