@@ -2,5 +2,6 @@
 
 from fusewright.models.patching.api import patch, unpatch
 from fusewright.models.patching.report import Report
+from fusewright.models.preferences import PreferenceCollator, answer_log_probs
 
-__all__ = ["Report", "patch", "unpatch"]
+__all__ = ["PreferenceCollator", "Report", "answer_log_probs", "patch", "unpatch"]

@@ -1,0 +1,84 @@
+"""The mask that a patched model hands to its layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from fusewright.attention import IntervalMask
+from fusewright.models.patching.attention import intervals, stock
+from fusewright.models.patching.attention.packing import Packing, restricted
+
+
+class DeferredMask:
+    """Becomes an IntervalMask or the stock mask, once for all layers, when the first of them knows which it needs.
+
+    To code that uses it as a tensor, it is the stock mask.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self, name: str, request: dict[str, Any], packing: Packing | None, plain: bool, backend: str | None
+    ) -> None:
+        if isinstance(request["q_offset"], torch.Tensor):  # a static cache advances it in place
+            request = {**request, "q_offset": request["q_offset"].clone()}
+        self.name, self.request, self.packing, self.plain = name, request, packing, plain
+        self.backend = backend  # the forced one: checkpointing runs layers again, on another thread
+        self.causal = intervals.is_causal(request)
+        self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
+        self.made: dict[Any, Any] = {}
+        if torch.compiler.is_compiling():
+            self.made["intervals"] = self._build()
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key in self.made:
+            return self.made[key]
+        made = make()
+        if not torch.compiler.is_compiling():  # a compiled, checkpointed layer may have no side effects
+            self.made[key] = made
+        return made
+
+    def _build(self) -> IntervalMask | None:
+        if self.plain and (not self.causal or self.shape[2] == self.shape[3]):
+            return None
+        return intervals.build(self.request, self.packing)
+
+    def intervals(self, device: torch.device) -> IntervalMask | None:
+        """None if `causal` says it all."""
+        mask = self._once("intervals", self._build)
+        return mask if mask is None or mask.device == device else self._once(device, lambda: mask.to(device))
+
+    def stock(self, dense: bool = False) -> Any:
+        """Unless it is `dense`, None may stand for a plain mask."""
+        request = self.request if self.packing is None else restricted(self.request, self.packing)
+        if dense:
+            request = {**request, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return self._once(("stock", dense), lambda: stock.mask(self.name, request))
+
+    def to(self, *arguments: Any, **named: Any) -> Any:
+        if any(isinstance(each, torch.dtype | torch.Tensor) for each in (*arguments, *named.values())):
+            return self.stock(dense=True).to(*arguments, **named)
+        return self  # each layer moves what it takes
+
+    def contiguous(self) -> "DeferredMask":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.stock(dense=True), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda mask: mask.stock(dense=True), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda mask, *others: getattr(mask.stock(dense=True), name)(*others)
+
+
+for _name in "getitem invert neg eq ne lt le gt ge add radd sub rsub mul rmul and rand or ror".split():
+    setattr(DeferredMask, f"__{_name}__", _operator(f"__{_name}__"))

@@ -1,0 +1,119 @@
+"""The mask function and the attention function, which choose between our kernels and the stock ones for each call."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusewright.attention import attention
+from fusewright.attention.config import MOST_DIM, MOST_MASKED_TOKENS, TILE
+from fusewright.models.patching.attention import calls, intervals, packing, stock
+from fusewright.models.patching.attention.deferred import DeferredMask
+from fusewright.runtime import backends, checks
+from fusewright.runtime.target import has_triton
+
+LEAST_QUERIES = TILE
+SCORE_CHANGERS = "position_bias", "sinks", "indices", "block_indices"  # arguments that some models' attention takes
+HAS_TRITON = has_triton()
+
+_logger = logging.getLogger("fusewright.models")
+
+
+def _explain(name: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        _logger.debug("attention runs %s, because %s", name, reason)
+
+
+def _computed_in(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    cast = dtype in checks.FLOAT_DTYPES and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if cast else dtype
+
+
+def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | None) -> str | None:
+    device = torch.device(request["device"])
+    if request["q_length"] == 1:
+        return "it decodes one token"
+    if call.arguments.get("output_attentions"):
+        return "attention weights are asked for"
+    if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
+        return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
+    if forced is None and not (device.type == "cuda" and HAS_TRITON):
+        return "our kernels need a GPU and Triton"
+    if forced is None and request["q_length"] < LEAST_QUERIES:
+        return f"there are fewer than {LEAST_QUERIES} queries"
+    return None
+
+
+def _narrow_values(config: Any) -> bool:
+    """As in most MLA models. PyTorch's FlashAttention cannot take those."""
+    sizes = [getattr(config, name, 0) or 0 for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")]
+    return sizes[2] < sizes[0] + sizes[1]
+
+
+def make_mask(name: str, **request: Any) -> Any:
+    """A DeferredMask if our kernels may serve this forward, and otherwise the mask of the stock implementation."""
+    if isinstance(request.get("attention_mask"), DeferredMask):  # made by `generate`, or by an outer model
+        return request["attention_mask"]
+    request = {"q_offset": 0, "kv_offset": 0, "device": "cpu", **request}
+    call, forced = calls.current(), backends.forced()
+    packed = packing.find(call.arguments, request, intervals.is_causal(request))
+    reason = _request_obstacle(request, call, forced) or intervals.obstacle(request, packed, call.overlays)
+    if reason is None:
+        plain = packed is None and intervals.is_plain(request)
+        if forced or not plain or name != "sdpa" or _narrow_values(request["config"]):
+            return DeferredMask(name, request, packed, plain, forced)
+        reason = "it needs no mask here"
+    _explain(name, reason)
+    return stock.mask(name, request if packed is None else packing.restricted(request, packed))
+
+
+def _call_obstacle(
+    mask: DeferredMask, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
+) -> str | None:
+    if options.get("dropout"):
+        return "it has dropout"
+    for option in (*SCORE_CHANGERS, *(("softcap", "s_aux") if mask.name == "sdpa" else ())):
+        if options.get(option) is not None:
+            return f"it has {option}"
+    dtype, *others = (_computed_in(tensor.dtype, q.device) for tensor in (q, k, v))
+    if others != [dtype] * 2 or (dtype not in checks.HALF_DTYPES and mask.backend != "reference"):
+        return "it is not in bf16 or fp16"
+    if any(tensor.shape[-1] % 8 or tensor.shape[-1] > MOST_DIM for tensor in (q, v)):
+        return f"a head dim is not a multiple of 8 up to {MOST_DIM}"
+    if q.dim() != 4 or (q.shape[0], 1, q.shape[2], k.shape[2]) != tuple(mask.shape):
+        return "the layer's tokens are not the mask's"
+    if mask.backend is None and q.device.type != "cuda":
+        return "this layer is not on a GPU"
+    return None
+
+
+def attend(
+    name: str,
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *others: Any,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Takes [B, heads, tokens, dim], and gives [B, tokens, heads, dim] and any attention weights."""
+    mask = attention_mask
+    if isinstance(mask, DeferredMask):
+        reason = "it has positional options" if others else _call_obstacle(mask, query, key, value, options)
+        if reason is None:
+            with (
+                backends.backend(mask.backend) if mask.backend and not torch.compiler.is_compiling() else nullcontext()
+            ):
+                out = attention(
+                    query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask.intervals(query.device),
+                    causal=mask.causal, sm_scale=options.get("scaling"), soft_cap=options.get("softcap") or None,
+                    sinks=options.get("s_aux"),
+                )  # fmt: skip
+            return out, None
+        _explain(name, reason)
+        mask = mask.stock()
+        mask = mask.to(query.device) if isinstance(mask, torch.Tensor) else mask
+    return stock.function(name, type(module))(module, query, key, value, mask, *others, **options)

@@ -1,0 +1,113 @@
+"""Finds the attention layers of transformers' models, and points their config at our two functions."""
+
+import ast
+import inspect
+import re
+import sys
+import textwrap
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from fusewright.models.patching import edits
+from fusewright.models.patching.kind import Site
+
+IMPLEMENTATION = "_attn_implementation_internal"  # no config saves it; its setter would also reach the sub-configs
+
+
+def _uses_interface(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def _named_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention")
+
+
+def matches(module: nn.Module) -> bool:
+    if _uses_interface(module):
+        return True
+    inner = list(module.modules())[1:]
+    return _named_attention(module) and not any(_named_attention(each) or _uses_interface(each) for each in inner)
+
+
+def _models(site: Site) -> list[Any]:
+    """The layer's ancestors that are transformers' models, innermost first."""
+    return [each for each in site.ancestors if hasattr(each, "set_attn_implementation")]
+
+
+@cache
+def _source(code: Any) -> str:
+    try:
+        return textwrap.dedent(inspect.getsource(code))
+    except (OSError, TypeError):
+        return ""
+
+
+def _file(module: nn.Module) -> str:
+    """The source around the module's forward, which a subclass from elsewhere may only inherit."""
+    return _source(sys.modules.get(type(module).forward.__module__))
+
+
+@cache
+def _reads_mask(forward: Any) -> bool:
+    """Whether the forward does more with its mask than pass it on."""
+    nodes = list(ast.walk(ast.parse(_source(inspect.unwrap(forward)))))
+    calls = [each for each in nodes if isinstance(each, ast.Call) and "interface" in ast.unparse(each.func)]
+    passed = [part for call in calls for part in (*call.args, *(keyword.value for keyword in call.keywords))]
+    return any(isinstance(each, ast.Name) and each.id == "attention_mask" and each not in passed for each in nodes)
+
+
+def _stock_name(config: Any) -> str:
+    from fusewright.models.patching.attention import stock
+
+    name = str(config._attn_implementation).removeprefix(stock.PREFIX)
+    # SDPA drops a soft cap, so its calls would disagree with ours.
+    return "eager" if name == "sdpa" and getattr(config, "attn_logit_softcapping", None) else name
+
+
+def _layer_obstacle(layer: nn.Module, owner: Any, name: str) -> str | None:
+    if not _file(layer):
+        return "its source cannot be read, to see what it does with its mask"
+    if _reads_mask(type(layer).forward):
+        return "the model reads or changes the dense mask in its attention layers"
+    if re.search(rf"_attn_implementation\s*(==|!=|(not )?in\b).*[\"']{name}[\"']", _file(layer)) and name != "eager":
+        return f"the model has code of its own for {name}"
+    if name == "eager" and not (owner._supports_sdpa or owner._supports_flash_attn or owner._supports_flex_attn):
+        return "the model supports no attention but its own"
+    return None
+
+
+def obstacle(site: Site) -> str | None:
+    if not _uses_interface(site.module):
+        return "it computes attention itself, and not through transformers' AttentionInterface"
+    from fusewright.models.patching.attention import stock
+
+    config = getattr(site.module, "config", None)
+    owners = [model for model in _models(site) if model.config is config]
+    if config is None or not owners:
+        return "the model that makes its mask was not found; patch the whole model"
+    if (name := _stock_name(config)) not in stock.NAMES:
+        return f"it runs {name}; set one of {', '.join(stock.NAMES)} first"
+    if config.output_attentions:
+        return "its config asks for attention weights"
+    # One config decides for all the layers that hold it.
+    kinds = {type(each): each for each in owners[-1].modules() if getattr(each, "config", None) is config}
+    reasons = (_layer_obstacle(each, owners[0], name) for each in kinds.values() if _uses_interface(each))
+    return next(filter(None, reasons), None)
+
+
+def apply(site: Site) -> None:
+    from fusewright.models.patching.attention import calls, stock
+
+    config, models = site.module.config, _models(site)
+    name = _stock_name(config)
+    stock.function(name, type(site.module))  # looked up now, because torch.compile cannot trace the search
+    owner = next(model for model in models if model.config is config)
+    if not calls.watched(owner) or vars(config)[IMPLEMENTATION] != stock.PREFIX + name:
+        vars(config)[IMPLEMENTATION] = vars(config)[IMPLEMENTATION].removeprefix(stock.PREFIX)  # it may be shared
+        edits.assign(owner, IMPLEMENTATION, stock.PREFIX + name, on=config)
+    for model in models:
+        if not calls.watched(model):
+            calls.watch(model, overlays=any("block_sequence_ids" in _file(each) for each in models))
