@@ -1,5 +1,6 @@
 """Batches for preference training, which hold each prompt once for all its answers."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,18 @@ def _check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; accepted: a torch.nn.Module")
     patched: list[Any] = [module for module in model.modules() if calls.watched(module)]
-    configs = [module.config.get_text_config() for module in patched]
-    if not configs or not str(configs[0]._attn_implementation).startswith(stock.PREFIX):
+    config = patched[0].config.get_text_config() if patched else None
+    if config is None or not str(config._attn_implementation).startswith(stock.PREFIX):
         raise ValueError("the model's attention is not patched, so it cannot share prompts; see models.patch's report")
-    kinds = getattr(configs[0], "layer_types", None) or getattr(configs[0], "layers_block_type", None) or ()
-    if others := sorted({*kinds} - {*ATTENTION_LAYERS}):
-        raise ValueError(f"the model has {', '.join(others)} layers, through which one answer would see another")
+    decoder = [module for module in patched if module.config is config][-1]
+    if config.is_encoder_decoder or "position_ids" not in inspect.signature(decoder.forward).parameters:
+        raise ValueError(f"the model is a {type(decoder).__name__}; accepted: a decoder that takes position_ids")
+    others = {*(getattr(config, "layer_types", None) or ())} - {*ATTENTION_LAYERS}
+    others |= {"convolution" for module in decoder.modules() if isinstance(module, nn.Conv1d)}
+    if others:
+        raise ValueError(
+            f"the model has {', '.join(sorted(others))} layers, through which answers would see each other"
+        )
 
 
 def _tokens(name: str, values: Any) -> list[int]:

@@ -51,12 +51,21 @@ def _file(module: nn.Module) -> str:
 
 
 @cache
-def _reads_mask(forward: Any) -> bool:
-    """Whether the forward does more with its mask than pass it on."""
+def _forward_obstacle(forward: Any) -> str | None:
+    """Finds the layers that would take the stock kernel in every call."""
+    from fusewright.models.patching.attention.functions import SCORE_CHANGERS
+
     nodes = list(ast.walk(ast.parse(_source(inspect.unwrap(forward)))))
     calls = [each for each in nodes if isinstance(each, ast.Call) and "interface" in ast.unparse(each.func)]
-    passed = [part for call in calls for part in (*call.args, *(keyword.value for keyword in call.keywords))]
-    return any(isinstance(each, ast.Name) and each.id == "attention_mask" and each not in passed for each in nodes)
+    keywords = {keyword.arg: keyword.value for call in calls for keyword in call.keywords}
+    if changers := [name for name in SCORE_CHANGERS if name in keywords]:
+        return f"its attention takes {changers[0]}"
+    masks = {ast.unparse(mask) for call in calls for mask in call.args[4:5]}
+    masks |= {ast.unparse(keywords["attention_mask"])} if "attention_mask" in keywords else set()
+    assignments = [each for each in nodes if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) in masks]
+    if any(isinstance(part, ast.Call | ast.BinOp | ast.Subscript) for each in assignments for part in ast.walk(each)):
+        return "the model's attention layers make or change a dense mask"
+    return None
 
 
 def _stock_name(config: Any) -> str:
@@ -70,8 +79,8 @@ def _stock_name(config: Any) -> str:
 def _layer_obstacle(layer: nn.Module, owner: Any, name: str) -> str | None:
     if not _file(layer):
         return "its source cannot be read, to see what it does with its mask"
-    if _reads_mask(type(layer).forward):
-        return "the model reads or changes the dense mask in its attention layers"
+    if reason := _forward_obstacle(type(layer).forward):
+        return reason
     if re.search(rf"_attn_implementation\s*(==|!=|(not )?in\b).*[\"']{name}[\"']", _file(layer)) and name != "eager":
         return f"the model has code of its own for {name}"
     if name == "eager" and not (owner._supports_sdpa or owner._supports_flash_attn or owner._supports_flex_attn):

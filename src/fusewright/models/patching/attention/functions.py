@@ -26,20 +26,23 @@ def _explain(name: str, reason: str) -> None:
         _logger.debug("attention runs %s, because %s", name, reason)
 
 
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and HAS_TRITON
+
+
 def _computed_in(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     cast = dtype in checks.FLOAT_DTYPES and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if cast else dtype
 
 
 def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | None) -> str | None:
-    device = torch.device(request["device"])
     if request["q_length"] == 1:
         return "it decodes one token"
     if call.arguments.get("output_attentions"):
         return "attention weights are asked for"
     if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
         return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
-    if forced is None and not (device.type == "cuda" and HAS_TRITON):
+    if forced is None and not has_kernels(torch.device(request["device"])):
         return "our kernels need a GPU and Triton"
     if forced is None and request["q_length"] < LEAST_QUERIES:
         return f"there are fewer than {LEAST_QUERIES} queries"
@@ -84,7 +87,7 @@ def _call_obstacle(
         return f"a head dim is not a multiple of 8 up to {MOST_DIM}"
     if q.dim() != 4 or (q.shape[0], 1, q.shape[2], k.shape[2]) != tuple(mask.shape):
         return "the layer's tokens are not the mask's"
-    if mask.backend is None and q.device.type != "cuda":
+    if mask.backend is None and not has_kernels(q.device):
         return "this layer is not on a GPU"
     return None
 
