@@ -189,7 +189,7 @@ def store_wait(pending):
     while len(block.role.stores) > pending:
         window, source, seen = block.role.stores.pop(0)
         assert numpy.array_equal(source.array, seen, equal_nan=True), "a tile changed while it was being stored"
-        window.copy_(torch.from_numpy(seen))
+        window.copy_(torch.from_numpy(seen[tuple(map(slice, window.shape))]))
 
 
 def warpgroup_mma(left, right, total, use_acc=True, is_async=False):

@@ -1,0 +1,69 @@
+"""The triangle multiplicative update of NVIDIA's cuEquivariance."""
+
+from typing import Any
+
+import torch
+
+from fusewright.runtime import checks
+from fusewright.trimul import Weights, triangle_multiplication
+
+__all__ = ["triangle_multiplicative_update"]
+
+# By a precision's name, or that of a member of cuEquivariance's enum. TF32 has the mantissa of fp16.
+_PRECISIONS = {"default": "half", "bfloat16": "half", "tf32": "half", "tf32x3": "full", "ieee": "full"}
+
+
+def _precision_name(precision: Any) -> str:
+    name = "default" if precision is None else getattr(precision, "name", precision)
+    name = name.lower() if isinstance(name, str) else name
+    checks.option("precision", name, tuple(_PRECISIONS))
+    return name
+
+
+def _halves(name: str, tensor: torch.Tensor | None) -> Any:
+    if tensor is None:
+        return None, None
+    if tensor.dim() == 0 or tensor.shape[0] % 2:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; accepted: twice the hidden width as its first size")
+    return tensor.tensor_split(2)
+
+
+def triangle_multiplicative_update(
+    x: torch.Tensor,
+    direction: str = "outgoing",
+    mask: torch.Tensor | None = None,
+    norm_in_weight: torch.Tensor | None = None,
+    norm_in_bias: torch.Tensor | None = None,
+    p_in_weight: torch.Tensor | None = None,
+    p_in_bias: torch.Tensor | None = None,
+    g_in_weight: torch.Tensor | None = None,
+    g_in_bias: torch.Tensor | None = None,
+    norm_out_weight: torch.Tensor | None = None,
+    norm_out_bias: torch.Tensor | None = None,
+    p_out_weight: torch.Tensor | None = None,
+    p_out_bias: torch.Tensor | None = None,
+    g_out_weight: torch.Tensor | None = None,
+    g_out_bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+    precision: Any = None,
+) -> torch.Tensor:
+    """AlphaFold's update of x [..., N, N, C], with a mask [..., N, N] and a hidden width H.
+
+    `p_in_weight` and `g_in_weight` are [2 H, C], with a's rows ahead of b's. `p_out_weight` is [C, H], and
+    `g_out_weight` [C, C]. Those four must be given; an absent bias is 0 and an absent norm weight 1.
+
+    `precision` is None or "tf32" for 16-bit products, "ieee" or "tf32x3" for fp32 ones, or "bfloat16" to round x first.
+    """
+    checks.tensors(x=x, p_in_weight=p_in_weight, g_in_weight=g_in_weight)
+    checks.tensors(p_out_weight=p_out_weight, g_out_weight=g_out_weight)
+    checks.optional_tensors(p_in_bias=p_in_bias, g_in_bias=g_in_bias)
+    assert p_out_weight is not None and g_out_weight is not None
+    name = _precision_name(precision)
+    (a, b), (a_gate, b_gate) = _halves("p_in_weight", p_in_weight), _halves("g_in_weight", g_in_weight)
+    (a_bias, b_bias), (a_gate_bias, b_gate_bias) = _halves("p_in_bias", p_in_bias), _halves("g_in_bias", g_in_bias)
+    weights = Weights(
+        a, a_gate, b, b_gate, g_out_weight, p_out_weight, a_bias, a_gate_bias, b_bias, b_gate_bias, g_out_bias,
+        p_out_bias, norm_in_weight, norm_in_bias, norm_out_weight, norm_out_bias,
+    )  # fmt: skip
+    x = x.bfloat16() if name == "bfloat16" else x
+    return triangle_multiplication(x, weights, mask, direction=direction, eps=eps, precision=_PRECISIONS[name])

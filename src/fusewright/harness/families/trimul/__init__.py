@@ -1,0 +1,13 @@
+"""Cases for the triangle multiplicative update."""
+
+from fusewright.harness.cases import Family
+from fusewright.harness.families.trimul import benchmarks, checks
+
+FAMILY = Family(
+    "trimul",
+    checks=checks.CHECKS,
+    benchmarks=benchmarks.BENCHMARKS,
+    small_benchmarks=benchmarks.SMALL_BENCHMARKS,
+    configs=checks.configs,
+    ratios=benchmarks.RATIOS,
+)

@@ -1,0 +1,107 @@
+"""One call of the update, as checks and benchmarks make and judge it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusewright.harness import accuracy
+from fusewright.harness.accuracy import Expected
+from fusewright.harness.inputs import BulkInputs, Inputs
+from fusewright.trimul import Weights, reference, triangle_multiplication, weights
+from fusewright.trimul.call import Options
+
+Layer = Callable[[torch.Tensor, Weights, torch.Tensor | None], torch.Tensor]
+TASK_TOLERANCE = 2e-2  # GPU MODE's, absolute and relative
+
+
+def draw_weights(
+    inputs: Inputs | BulkInputs, dim: int, hidden: int, gating: str, biases: bool, dtype: torch.dtype
+) -> Weights:
+    def draw(name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+        if len(shape) == 1 and not biases and "norm" not in name:
+            return None
+        values = inputs.normal(*shape, dtype=torch.float32, std=shape[1] ** -0.5 if len(shape) == 2 else 0.3)
+        return (values + name.endswith("norm_weight")).to(dtype)
+
+    return Weights._make(map(draw, Weights._fields, weights.shapes(dim, hidden, gating)))
+
+
+def draw_task_weights(inputs: Inputs | BulkInputs, dim: int, hidden: int) -> Weights:
+    """As GPU MODE's task draws them."""
+    found = {}
+    for name, shape in zip(Weights._fields, weights.shapes(dim, hidden, "hidden"), strict=True):
+        if len(shape) == 2 or "norm" in name:
+            found[name] = inputs.normal(*shape, dtype=torch.float32, std=shape[0] ** -0.5 if len(shape) == 2 else 1)
+    return Weights(**found)
+
+
+def row_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Relative L2 error of each row of N pairs. A single pair has too few channels for a steady measure."""
+    rows = zip(actual.flatten(0, -3).split(64), expected.flatten(0, -3).split(64), strict=True)
+    return torch.cat([accuracy.relative_error(ours.flatten(1), exact.flatten(1)) for ours, exact in rows])
+
+
+def whole_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return accuracy.relative_error(actual.reshape(1, -1), expected.reshape(1, -1))
+
+
+def task_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The least tolerance, absolute and relative at once, under which each pair's elements would pass."""
+    return ((actual - expected).abs_() / (1 + expected.abs())).amax(-1)
+
+
+@dataclass(frozen=True)
+class Problem:
+    pair: torch.Tensor
+    weights: Weights
+    mask: torch.Tensor | None = None
+    d_out: torch.Tensor | None = None  # None for inference
+    direction: str = "outgoing"
+    gating: str = "output"
+    residual: bool = False
+    precision: str = "half"
+    recompute: bool = False
+    autocast: torch.dtype | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype = self.autocast or self.pair.dtype
+        return torch.promote_types(dtype, self.pair.dtype) if self.residual else dtype
+
+    def fused(self, pair: torch.Tensor, weights: Weights, mask: torch.Tensor | None) -> torch.Tensor:
+        return triangle_multiplication(
+            pair, weights, mask, direction=self.direction, gating=self.gating, residual=self.residual,
+            precision=self.precision, recompute=self.recompute,
+        )  # fmt: skip
+
+    def plain(self, pair: torch.Tensor, weights: Weights, mask: torch.Tensor | None) -> torch.Tensor:
+        options = Options(self.direction, self.gating, self.residual, 1e-5, 1e-5, pair.dtype, pair.dtype, False)
+        return reference.update(pair, mask, weights, options)
+
+    def run(self, layer: Layer) -> dict[str, torch.Tensor]:
+        """The output and any gradients. Leaves are new each time, so autograd ties none to an earlier stream."""
+        training = self.d_out is not None
+        given = {"pair": self.pair, **self.weights._asdict()}
+        leaves = {name: t.detach().requires_grad_(training) for name, t in given.items() if t is not None}
+        weights = Weights._make(map(leaves.get, Weights._fields))
+        with torch.autocast(self.pair.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
+            out = layer(leaves["pair"], weights, self.mask)
+        if self.d_out is None:
+            return {"out": out}
+        gradients = torch.autograd.grad(out, list(leaves.values()), self.d_out.to(out.dtype))
+        return {"out": out.detach(), **{f"d_{name}": found for name, found in zip(leaves, gradients, strict=True)}}
+
+    def converted(self, dtype: torch.dtype) -> "Problem":
+        weights = Weights._make(tensor if tensor is None else tensor.to(dtype) for tensor in self.weights)
+        return replace(self, pair=self.pair.to(dtype), weights=weights, autocast=None)
+
+    def expect(self, wide: torch.dtype = torch.float64) -> dict[str, Expected]:
+        dtypes = {f"d_{name}": tensor.dtype for name, tensor in self.weights._asdict().items() if tensor is not None}
+        dtypes |= {"out": self.dtype, "d_pair": self.pair.dtype}
+        exact = self.precision == "full" and set(dtypes.values()) == {torch.float32}
+        limit = accuracy.SINGLE_PRECISION if exact else accuracy.CHAIN
+        return {
+            name: Expected(values, dtypes[name], limit, row_error if values.dim() > 2 else whole_error)
+            for name, values in self.converted(wide).run(self.plain).items()
+        }

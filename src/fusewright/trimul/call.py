@@ -1,0 +1,55 @@
+"""The arguments of the two operators, and their checks. A pair has exactly one batch dimension here."""
+
+from typing import NamedTuple
+
+import torch
+
+from fusewright.runtime import checks
+from fusewright.trimul import config, weights
+from fusewright.trimul.weights import Weights
+
+DIRECTIONS, GATINGS, PRECISIONS = ("outgoing", "incoming"), ("output", "hidden"), ("half", "full")
+
+
+class Options(NamedTuple):
+    direction: str
+    gating: str
+    residual: bool
+    eps: float
+    out_eps: float
+    inner: torch.dtype  # of the products' operands
+    dtype: torch.dtype  # of the result
+    keep: bool  # whether the forward returns t, which the backward otherwise computes again
+
+
+def check_choices(direction: str, gating: str, precision: str, residual: bool, recompute: bool) -> None:
+    checks.option("direction", direction, DIRECTIONS)
+    checks.option("gating", gating, GATINGS)
+    checks.option("precision", precision, PRECISIONS)
+    checks.option("residual", residual, (False, True))
+    checks.option("recompute", recompute, (False, True))
+
+
+def check(pair: torch.Tensor, mask: torch.Tensor | None, parameters: Weights, options: Options) -> None:
+    checks.dtype("pair", pair, weights.DTYPES)
+    weights.check(parameters, pair.shape[3], options.gating)
+    if mask is not None and mask.is_complex():
+        raise TypeError(f"mask has dtype {mask.dtype}; accepted: bool, an integer or a real dtype")
+    checks.same_device(pair=pair, mask=mask, **weights.named(parameters))
+
+
+def shape_of(pair: torch.Tensor, parameters: Weights, options: Options) -> config.Shape:
+    batch, rows, length, dim = pair.shape
+    hidden, hidden_gate = parameters.a.shape[0], options.gating == "hidden"
+    sizes = pair.dtype.itemsize, options.inner.itemsize, options.dtype.itemsize
+    return config.Shape(batch, rows, length, dim, hidden, hidden_gate, options.residual, *sizes)
+
+
+def empty_results(pair: torch.Tensor, parameters: Weights, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and t, which has no elements unless it is kept."""
+    planes = shape_of(pair, parameters, options).planes if options.keep else (0,)
+    return pair.new_empty(pair.shape, dtype=options.dtype), pair.new_empty(planes, dtype=options.inner)
+
+
+def empty_gradients(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]

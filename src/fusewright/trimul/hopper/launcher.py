@@ -1,0 +1,140 @@
+"""Binds a call's shapes and config to the Hopper kernels, and describes its tensors to the tile copy engine."""
+
+from dataclasses import astuple
+from typing import Any
+
+import torch
+import triton
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fusewright.runtime.launch import Launch
+from fusewright.trimul import config
+from fusewright.trimul.config import BLOCK
+from fusewright.trimul.config import FUSED_BACKWARD_WIDTH as WIDTH
+from fusewright.trimul.hopper import backward, finish, project, sums
+from fusewright.trimul.hopper.roles import Spec
+from fusewright.trimul.layout import Packed, Widths, in_place, steps
+
+TILE_LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
+WEIGHT_LAYOUT = gl.NVMMASharedLayout(128, 16)
+
+
+def _pairs(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
+    box = [1, 1, BLOCK, channels]
+    return TensorDescriptor(tensor, list(tensor.shape), [*steps(tensor), 1], box, TILE_LAYOUTS[tensor.itemsize])
+
+
+def _planes(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
+    (batch, hidden, rows, length), (batch_step, channel_step, row_step) = tensor.shape, steps(tensor)
+    strides = [batch_step, row_step, channel_step, 1]
+    return TensorDescriptor(tensor, [batch, rows, hidden, length], strides, [1, 1, channels, BLOCK], TILE_LAYOUTS[2])
+
+
+def _weights(matrix: torch.Tensor, side: int = BLOCK) -> Any:
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [side, side], WEIGHT_LAYOUT)
+
+
+def _walk(shape: config.Shape, rows: int) -> tuple[int, int, int]:
+    across = config.blocks(shape.length)
+    return shape.batch * rows * across, rows, across
+
+
+def _mask(mask: torch.Tensor | None, packed: Packed) -> tuple[torch.Tensor, int]:
+    """Any fp32 tensor stands for an absent mask, so that one compiled kernel serves both cases."""
+    return (packed.vectors, 0) if mask is None else (mask, 1)
+
+
+class Forward:
+    def __init__(
+        self, shape: config.Shape, eps: float, chosen: config.Config, device: torch.device, sides: int
+    ) -> None:
+        def bind(kernel: Any, buffers: Any, rows: int, sizes: tuple[int, ...], *options: int) -> Launch:
+            walk, spec = _walk(shape, rows), Spec(*astuple(buffers), *options).wrapped()
+            programs = min(config.blocks(walk[0], buffers.groups), chosen.multiprocessors)
+            registers = 168 if buffers.groups == 3 or buffers.weight_slots else 248
+            fixed = *sizes, *walk, eps, Widths.of(shape).wrapped(), spec
+            return Launch(kernel, device, (programs,), *fixed, num_warps=4, maxnreg=registers, launch_pdl=True)
+
+        self._hidden, self._stash = shape.hidden, chosen.stash
+        sizes = shape.batch, shape.rows, shape.length
+        self._project = bind(project.trimul_project, chosen.project, shape.planes[2], sizes, sides, chosen.stash, False)
+        self._finish = bind(finish.trimul_finish, chosen.finish, shape.rows, (), 0, chosen.stash, shape.residual)
+
+    def _stashed(self, out: torch.Tensor, packed: Packed) -> Any:
+        return _pairs(out.view(packed.inner.dtype)[..., : self._hidden])
+
+    def project(
+        self,
+        packed: Packed,
+        pair: torch.Tensor,
+        mask: torch.Tensor | None,
+        planes: torch.Tensor,
+        stash: torch.Tensor | None,
+        side: int,
+    ) -> None:
+        maps = _pairs(pair), _planes(planes), None if stash is None else self._stashed(stash, packed)
+        factors, masked = _mask(mask, packed)
+        self._project(*maps, _weights(packed.inner), packed.vectors, factors, side, masked)
+
+    def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
+        source = self._stashed(out, packed) if self._stash else _pairs(pair)
+        self._finish(source, _planes(t), _pairs(out), _weights(packed.inner), _weights(packed.outer), packed.vectors)
+
+
+class FusedPasses:
+    def __init__(
+        self, shape: config.Shape, eps: tuple[float, float], chosen: config.Config, device: torch.device
+    ) -> None:
+        walk, self._widths, self._residual = _walk(shape, shape.planes[2]), Widths.of(shape), shape.residual
+        self._programs = min(walk[0], chosen.multiprocessors)
+        fixed = shape.rows, shape.length, *walk, *eps
+        self._last, self._side = (
+            Launch(backward.trimul_undo, device, (self._programs,), *fixed, num_warps=8, launch_pdl=True)
+            for _ in range(2)
+        )
+        fixed = self._programs, WIDTH, triton.next_power_of_2(chosen.multiprocessors)
+        self._add = Launch(sums.trimul_add_partials, device, (2 * (WIDTH + 1),), *fixed, num_warps=8, launch_pdl=True)
+
+    def _parts(self, packed: Packed, rows: tuple[int, int]) -> tuple[tuple[torch.Tensor, ...], ...]:
+        """The matrices and the biases that start at these places in `vectors`."""
+        outer_row = self._widths.outer_row
+        matrices = tuple(packed.outer if row == outer_row else packed.inner[row : row + WIDTH] for row in rows)
+        return matrices, tuple(packed.vectors[row:] for row in rows)
+
+    def _run(
+        self, launch: Launch, maps: tuple[Any, ...], rows: tuple[int, int], mask: Any, packed: Packed, d_packed: Packed
+    ) -> None:
+        matrices, biases = self._parts(packed, rows)
+        partials = packed.vectors.new_empty((self._programs, 2, WIDTH + 1, WIDTH))
+        launch(*maps, *(_weights(matrix, WIDTH) for matrix in matrices), *biases, partials, *_mask(mask, packed))
+        self._add(partials, *self._parts(d_packed, rows))
+
+    def undo_finish(
+        self,
+        packed: Packed,
+        pair: torch.Tensor,
+        t: torch.Tensor,
+        d_out: torch.Tensor,
+        d_t: torch.Tensor,
+        d_pair: torch.Tensor,
+        d_packed: Packed,
+    ) -> None:
+        carried, upstream = _pairs(d_out, WIDTH) if self._residual else None, in_place(d_out.to(t.dtype))
+        maps = _pairs(pair, WIDTH), _pairs(upstream, WIDTH), _planes(t, WIDTH), _planes(d_t, WIDTH), carried
+        rows = self._widths.outer_row, self._widths.gate_row
+        self._run(self._last, (*maps, _pairs(d_pair, WIDTH)), rows, None, packed, d_packed)
+
+    def undo_project(
+        self,
+        packed: Packed,
+        pair: torch.Tensor,
+        mask: torch.Tensor | None,
+        d_side: torch.Tensor,
+        side: int,
+        d_pair: torch.Tensor,
+        d_packed: Packed,
+    ) -> None:
+        total = _pairs(d_pair, WIDTH)
+        maps = _pairs(pair, WIDTH), _planes(d_side, WIDTH), None, None, total, total
+        self._run(self._side, maps, (2 * side * WIDTH, (2 * side + 1) * WIDTH), mask, packed, d_packed)

@@ -1,0 +1,126 @@
+"""The first stage: norm, projections, gates and mask, into planes.
+
+One block runs on each multiprocessor. Its warpgroups take tiles of 64 pairs in turn and never wait for one another, so
+one's norm and gates overlap another's products. A standardised tile stays in registers as the left operand of every
+product. Results are transposed on their way into shared memory.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.trimul.hopper import traffic
+from fusewright.trimul.hopper.arithmetic import tanh
+from fusewright.trimul.hopper.feed import SUMS, end_product, expect_all, first_turn, make_feed, per_channel, start_product, supply
+from fusewright.trimul.hopper.roles import receive_operands, start_roles
+from fusewright.trimul.hopper.traffic import BLOCK
+from fusewright.trimul.layout import A_GATE_UNIT, GATE_UNIT, Tile
+
+
+class Call(NamedTuple):
+    pair: Any
+    planes: Any
+    stash: Any
+    inner: Any
+    vectors: Any
+    mask: Any
+    first_side: Any
+    masked: Any
+    batch: Any
+    rows: Any
+    length: Any
+    tiles: Any
+    padded_rows: Any
+    across: Any
+    eps: Any
+
+
+@gluon.jit
+def load_mask(call, tile, LAYOUT: gl.constexpr):
+    """Of a tile's pairs, from the packed mask. Pairs outside the tensor get 0."""
+    columns = tile.column + gl.arange(0, BLOCK, LAYOUT)
+    inside = (columns < call.length) & (tile.row < call.rows)
+    line = (tile.batch.to(gl.int64) * call.length + tile.row) * call.length
+    return gl.load(call.mask + line + columns, inside & (call.masked != 0), inside.to(gl.float32))
+
+
+@gluon.jit
+def _supply_round(call, feed, turn, W: gl.constexpr, SPEC: gl.constexpr):
+    DEPTH: gl.constexpr = W.padded_dim // BLOCK
+    for side in range(call.first_side, call.first_side + SPEC.sides):
+        for channel in range(0, W.padded_hidden, BLOCK):
+            row = side * (2 * W.padded_hidden) + channel
+            turn = supply(feed, turn, call.inner, row + W.padded_hidden, DEPTH, SPEC.weight_slots > 0)
+            turn = supply(feed, turn, call.inner, row, DEPTH, SPEC.weight_slots > 0)
+    if SPEC.stash:
+        for channel in range(0, W.padded_hidden, BLOCK):
+            turn = supply(feed, turn, call.inner, channel + W.gate_row, DEPTH, SPEC.weight_slots > 0)
+    return turn
+
+
+@gluon.jit
+def supply_role(call, feed, W: gl.constexpr, SPEC: gl.constexpr):
+    turn = 0
+    for _ in range(traffic.plan_walk(call.tiles, call.padded_rows, call.across, 0, 2, True).rounds):
+        turn = _supply_round(call, feed, turn, W, SPEC)
+
+
+@gluon.jit
+def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.constexpr):
+    DEPTH: gl.constexpr = W.padded_dim // BLOCK
+    STREAMED: gl.constexpr = SPEC.weight_slots > 0
+    inbox, outbox = own
+    walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, GROUP, SPEC.groups, STREAMED)
+    traffic.fill(inbox, walk, DEPTH, False)
+    if GROUP == 0 and not STREAMED:
+        expect_all(feed)
+        _supply_round(call, feed, gl.to_tensor(0), W, SPEC)
+    scalars, turn, sent = call.vectors + W.scalars, 0, 0
+    halves = load_mask(call, traffic.tile_at(walk, 0), gl.SliceLayout(1, SUMS))
+    for lap in range(walk.rounds):
+        tile, factors = traffic.tile_at(walk, lap), (0.5 * halves)[:, None]
+        x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype)
+        halves = load_mask(call, traffic.tile_at(walk, lap + 1), gl.SliceLayout(1, SUMS))
+        turn = first_turn(feed, turn, STREAMED)
+        for side in range(SPEC.sides):
+            unit = gl.load(scalars + A_GATE_UNIT + call.first_side + side)
+            target = Tile(tile.batch + side * call.batch, tile.row, tile.column)
+            for channel in range(0, W.padded_hidden, BLOCK):
+                row = (call.first_side + side) * (2 * W.padded_hidden) + channel
+                gate_bias, bias = per_channel(call.vectors, row + W.padded_hidden), per_channel(call.vectors, row)
+                logits = start_product(x, feed, turn, STREAMED)
+                values = start_product(x, feed, turn + DEPTH, STREAMED)
+                gate = tanh(end_product(logits, DEPTH, STREAMED) * unit + gate_bias)
+                values = (end_product(values, 0, STREAMED) + bias) * factors
+                slot = traffic.free_slot(outbox, sent)
+                traffic.send(call.planes, outbox, slot, values * gate + values, target, channel, True)
+                turn, sent = turn + 2 * DEPTH, sent + 1
+        if SPEC.stash:
+            for channel in range(0, W.padded_hidden, BLOCK):
+                unit, gate_bias = gl.load(scalars + GATE_UNIT), per_channel(call.vectors, channel + W.gate_row)
+                gate = tanh(end_product(start_product(x, feed, turn, STREAMED), 0, STREAMED) * unit + gate_bias)
+                slot = traffic.free_slot(outbox, sent)
+                traffic.send(call.stash, outbox, slot, 0.5 * gate + 0.5, tile, channel, False)
+                turn, sent = turn + DEPTH, sent + 1
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=Call._fields[5:])
+def trimul_project(
+    pair, planes, stash, inner, vectors, mask, first_side, masked, batch, rows, length, tiles, padded_rows, across, eps,
+    W: gl.constexpr, SPEC: gl.constexpr,
+):  # fmt: skip
+    call = Call(
+        pair, planes, stash, inner, vectors, mask, first_side, masked, batch, rows, length, tiles, padded_rows, across,
+        eps,
+    )  # fmt: skip
+    BLOCKS: gl.constexpr = (2 * SPEC.sides + SPEC.stash) * (W.padded_hidden // BLOCK) * (W.padded_dim // BLOCK)
+    feed, own = make_feed(inner.dtype, BLOCKS, SPEC.weight_slots), ()
+    for _ in gl.static_range(SPEC.groups):
+        own += ((traffic.make_inbox(pair, SPEC.pair_slots), traffic.allocate(planes, SPEC.out_slots)),)
+    await_inputs(True)
+    admit_next_kernel(True)
+    start_roles(project_role, supply_role, call, feed, own, W, SPEC)

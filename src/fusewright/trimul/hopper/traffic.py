@@ -1,0 +1,137 @@
+"""How a warpgroup's tiles come and go through the tile copy engine.
+
+Each warpgroup asks for its own tiles, as soon as it has emptied a slot, so no warp is spent on loading them. A map is
+[batch, rows, pairs, channels], or for planes [batch, rows, channels, pairs]. What lies outside it arrives as zeros,
+and is not stored.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from fusewright.runtime.hopper import barrier, copy_tile, make_barriers, store_tile
+from fusewright.trimul import config
+from fusewright.trimul.layout import Tile, locate
+
+BLOCK = gl.constexpr(config.BLOCK)
+
+
+class Walk(NamedTuple):
+    """The tiles that one warpgroup takes, one a round."""
+
+    first: Any
+    step: Any
+    rounds: Any
+    tiles: Any
+    rows: Any
+    across: Any
+
+
+@gluon.jit
+def plan_walk(tiles, rows, across, GROUP: gl.constexpr, GROUPS: gl.constexpr, TOGETHER: gl.constexpr):
+    """Warpgroups that go `TOGETHER` have as many rounds as the first of them."""
+    leader, step = gl.program_id(0) * GROUPS, gl.num_programs(0) * GROUPS
+    rounds = (tiles - leader - (0 if TOGETHER else GROUP) + step - 1) // step
+    return Walk(leader + GROUP, step, rounds, tiles, rows, across)
+
+
+@gluon.jit
+def tile_at(walk, lap):
+    """A tile past the last lies outside every map."""
+    number = walk.first + lap * walk.step
+    tile = locate(number, walk.rows, walk.across, BLOCK)
+    return Tile(tile.batch, gl.where(number < walk.tiles, tile.row, walk.rows), tile.column)
+
+
+@gluon.jit
+def allocate(like, SLOTS: gl.constexpr):
+    return gl.allocate_shared_memory(like.dtype, [SLOTS, 1, 1, like.block_shape[2], like.block_shape[3]], like.layout)
+
+
+@gluon.jit
+def make_inbox(source, SLOTS: gl.constexpr):
+    return source, allocate(source, SLOTS), make_barriers(SLOTS, 1)
+
+
+@gluon.jit
+def matrix(slots, slot):
+    return slots.index(slot).reshape([slots.shape[3], slots.shape[4]])
+
+
+@gluon.jit
+def fetch(source, tile, channel, full, target, wanted, PLANAR: gl.constexpr):
+    mbarrier.expect(full, source.block_type.nbytes, pred=wanted)
+    if PLANAR:
+        copy_tile(source, [tile.batch, tile.row, channel, tile.column], full, target, pred=wanted)
+    else:
+        copy_tile(source, [tile.batch, tile.row, tile.column, channel], full, target, pred=wanted)
+
+
+@gluon.jit
+def _place(slots, lap, ITEM: gl.constexpr, BLOCKS: gl.constexpr):
+    """The slot and the phase of an item. Items are blocks of channels, counted from the start of round `lap`."""
+    count = gl.to_tensor(lap * BLOCKS + ITEM).to(gl.uint32)
+    return (count % slots.shape[0]).to(gl.int32), (count // slots.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def _request(inbox, walk, lap, ITEM: gl.constexpr, BLOCKS: gl.constexpr, PLANAR: gl.constexpr):
+    source, slots, full = inbox
+    slot, own = _place(slots, lap, ITEM, BLOCKS)[0], lap + ITEM // BLOCKS
+    tile, wanted = tile_at(walk, own), own < walk.rounds
+    fetch(source, tile, ITEM % BLOCKS * BLOCK, full.index(slot), slots.index(slot), wanted, PLANAR)
+
+
+@gluon.jit
+def fill(inbox, walk, BLOCKS: gl.constexpr, PLANAR: gl.constexpr):
+    SLOTS: gl.constexpr = inbox[1].shape[0]
+    for item in gl.static_range(SLOTS):
+        _request(inbox, walk, gl.to_tensor(0), item, BLOCKS, PLANAR)
+
+
+@gluon.jit
+def receive(inbox, walk, lap, LAYOUT: gl.constexpr, BLOCKS: gl.constexpr, PLANAR: gl.constexpr, TURNED: gl.constexpr):
+    """A round's tile, as a tuple of blocks of channels, each transposed if `TURNED`."""
+    _, slots, full = inbox
+    SLOTS: gl.constexpr = slots.shape[0]
+    blocks = ()
+    for first in gl.static_range(0, BLOCKS, SLOTS):
+        for item in gl.static_range(first, min(first + SLOTS, BLOCKS)):
+            slot, phase = _place(slots, lap, item, BLOCKS)
+            mbarrier.wait(full.index(slot), phase)
+            if TURNED:
+                blocks += (matrix(slots, slot).permute((1, 0)).load(LAYOUT),)
+            else:
+                blocks += (matrix(slots, slot).load(LAYOUT),)
+        barrier()
+        for item in gl.static_range(first, min(first + SLOTS, BLOCKS)):
+            _request(inbox, walk, lap, item + SLOTS, BLOCKS, PLANAR)
+    return blocks
+
+
+@gluon.jit
+def free_slot(outbox, sent):
+    """Of an outbox of one slot or two. With two, the last `send` has waited for it."""
+    if outbox.shape[0] == 1:
+        tma.store_wait(0)
+        barrier()
+    return sent & (outbox.shape[0] - 1)
+
+
+@gluon.jit
+def send(target, outbox, slot, values, tile, channel, PLANAR: gl.constexpr):
+    """Stores [pairs, channels]. A role must end with `tma.store_wait(0)`."""
+    if PLANAR:
+        matrix(outbox, slot).permute((1, 0)).store(values.to(outbox.dtype))
+    else:
+        matrix(outbox, slot).store(values.to(outbox.dtype))
+    fence_async_shared()  # the copy engine reads what ordinary stores just wrote
+    if outbox.shape[0] == 2:
+        tma.store_wait(0)
+    barrier()
+    if PLANAR:
+        store_tile(target, [tile.batch, tile.row, channel, tile.column], outbox.index(slot))
+    else:
+        store_tile(target, [tile.batch, tile.row, tile.column, channel], outbox.index(slot))

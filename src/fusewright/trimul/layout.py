@@ -1,0 +1,88 @@
+"""What all the kernels agree on: the packed weights, and the numbering of tiles. Importing this needs Triton.
+
+A norm's weight and bias are folded into the matrices that follow it, so kernels only standardise their rows. Those
+matrices' rows are also centred, which changes no result and spares the backward a sum. Widths are padded with zeros.
+
+    inner    [a, a_gate, b, b_gate, gate] stacked, by C
+    outer    C by H
+    vectors  fp32: a bias for each row of `inner` and of `outer`, the second norm's weight and bias, and the scalars
+
+A gate's unit and bias give half its logit, since sigmoid(2h) = (1 + tanh h) / 2.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewright.trimul import config
+
+# The scalars. Each of the first four turns the product with its matrix into a true value; the last is for t as stored.
+A_GATE_UNIT, GATE_UNIT, OUT_UNIT, OUT_EPS = (tl.constexpr(place) for place in (0, 2, 3, 4))
+SCALARS = 8
+
+
+class Widths(NamedTuple):
+    """What every kernel is compiled for."""
+
+    dim: Any
+    hidden: Any
+    gate: Any
+    hidden_gate: Any
+    padded_dim: Any
+    padded_hidden: Any
+    gate_row: Any  # this and the next three are places in `vectors`
+    outer_row: Any
+    norm_row: Any
+    scalars: Any
+    first_rows: Any  # the place of each matrix's bias, in the order of `Weights`, and the end of the last
+    true_rows: Any
+
+    @classmethod
+    def of(cls, shape: config.Shape) -> "Widths":
+        true = shape.dim, shape.hidden, shape.gate_width
+        dim, hidden, gate = (config.BLOCK * config.blocks(width) for width in true)
+        starts = list(itertools.accumulate([0, *[hidden] * 4, gate, dim, 2 * hidden]))
+        rows = (*[shape.hidden] * 4, shape.gate_width, shape.dim)
+        return cls._make((*true, shape.hidden_gate, dim, hidden, *starts[4:], tuple(starts[:7]), rows))
+
+    def wrapped(self) -> "Widths":
+        """Triton passes a field on to other device functions only if it is a constexpr itself."""
+        return Widths._make(map(tl.constexpr, self))
+
+
+class Packed(NamedTuple):
+    inner: torch.Tensor
+    outer: torch.Tensor
+    vectors: torch.Tensor
+
+
+class Tile(NamedTuple):
+    """Neighbouring pairs of one row."""
+
+    batch: Any
+    row: Any
+    column: Any
+
+
+@triton.jit
+def locate(number, rows, across, PAIRS: tl.constexpr):
+    """Tile `number`, where a batch item has `rows` rows of `across` tiles."""
+    line = (number.to(tl.uint32) // across.to(tl.uint32)).to(tl.int32)
+    batch = (line.to(tl.uint32) // rows.to(tl.uint32)).to(tl.int32)
+    return Tile(batch, line - batch * rows, (number - line * across) * PAIRS)
+
+
+def in_place(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor [batch, rows, N, C] if its pairs are contiguous and start at multiples of 32 bytes, or else a copy."""
+    steps = [stride for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False) if size > 1]
+    if tensor.stride(3) == 1 and tensor.data_ptr() % 16 == 0 and all(step and step % 16 == 0 for step in steps):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def steps(tensor: torch.Tensor) -> list[int]:
+    """The first three strides. That of a dimension of one element may be anything, and is replaced."""
+    return [stride if size > 1 else 16 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]

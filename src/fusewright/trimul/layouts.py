@@ -1,0 +1,137 @@
+"""How other projects' layers name their parts, and whether a module is such a layer."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fusewright.trimul import weights
+from fusewright.trimul.weights import Weights
+
+# Options of those layers' `forward` that choose how a result is computed, and not what it is.
+IGNORED_OPTIONS = (
+    "_inplace_chunk_size",
+    "triangle_multiplicative",
+    "use_cueq_triangle_kernels",
+    "use_cuequivariance_multiplicative_update",
+    "use_kernels",
+    "use_triton_triangle_kernels",
+)
+RESIDUAL_OPTIONS = "inplace_safe", "_add_with_inplace"  # with both, the layer returns the pair plus its update
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    norms: tuple[str, str]
+    projections: dict[str, tuple[str, ...]]  # for each linear layer, the fields of `Weights` that are stacked in it
+    direction: Callable[[nn.Module], object]
+
+    @property
+    def children(self) -> set[str]:
+        return {*self.norms, *self.projections}
+
+    def read(self, module: nn.Module) -> Weights:
+        """The module's parameters, or views of them."""
+        found = {}
+        for name, fields in self.projections.items():
+            layer = getattr(module, name)
+            for suffix, tensor in ("", layer.weight), ("_bias", layer.bias):
+                if tensor is not None:
+                    parts = tensor.tensor_split(len(fields)) if len(fields) > 1 else (tensor,)
+                    found.update({field + suffix: part for field, part in zip(fields, parts, strict=True)})
+        for name, prefix in zip(self.norms, ("norm", "out_norm"), strict=True):
+            norm = getattr(module, name)
+            found.update({f"{prefix}_weight": norm.weight, f"{prefix}_bias": norm.bias})
+        return Weights(**found)
+
+
+def _flag(module: nn.Module) -> str | None:
+    outgoing = getattr(module, "_outgoing", None)
+    return None if outgoing is None else "outgoing" if outgoing else "incoming"
+
+
+def _flow(module: nn.Module) -> object:
+    return getattr(module, "flow", None)
+
+
+def _class_name(module: nn.Module) -> str | None:
+    names = (kind.__name__.lower() for kind in type(module).__mro__)
+    return next((name[-8:] for name in names if name.endswith(("outgoing", "incoming"))), None)
+
+
+_NORMS, _LAST = ("layer_norm_in", "layer_norm_out"), {"linear_g": ("gate",), "linear_z": ("out",)}
+OPENFOLD = Layout(
+    "OpenFold, Protenix and ESMFold",
+    _NORMS,
+    {"linear_a_p": ("a",), "linear_a_g": ("a_gate",), "linear_b_p": ("b",), "linear_b_g": ("b_gate",), **_LAST},
+    _flag,
+)
+LAYOUTS = (
+    OPENFOLD,
+    Layout(
+        "OpenFold (fused)", _NORMS, {"linear_ab_p": ("a", "b"), "linear_ab_g": ("a_gate", "b_gate"), **_LAST}, _flag
+    ),
+    Layout(
+        "Boltz",
+        ("norm_in", "norm_out"),
+        {"p_in": ("a", "b"), "g_in": ("a_gate", "b_gate"), "g_out": ("gate",), "p_out": ("out",)},
+        _class_name,
+    ),
+    Layout(
+        "ESMFold2",
+        ("norm_start", "norm_mix"),
+        {"proj_bundle": ("a", "b", "a_gate", "b_gate"), "proj_gate": ("gate",), "proj_emit": ("out",)},
+        _flow,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Recognised:
+    layout: Layout
+    direction: str
+    parameters: tuple[str, ...]  # of `forward`: the pair, the mask, then options
+
+
+def _check_plain(name: str, part: nn.Module) -> None:
+    """Only parameters are read, so whatever else would run in a call to `part` would be lost."""
+    if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or "forward" in vars(part):
+        raise ValueError(f"{name} has hooks or a replaced forward, which a fused layer would skip")
+
+
+def _check_parts(module: nn.Module, layout: Layout) -> None:
+    _check_plain("it", module)
+    for name in (*layout.norms, *layout.projections):
+        part = getattr(module, name)
+        _check_plain(name, part)
+        is_norm = "LayerNorm" in type(part).__name__ and all(hasattr(part, key) for key in ("weight", "bias", "eps"))
+        if not (is_norm if name in layout.norms else isinstance(part, nn.Linear)):
+            raise ValueError(
+                f"{name} is a {type(part).__name__}, not a {'LayerNorm' if name in layout.norms else 'Linear'}"
+            )
+    known = {f"{name}.{kind}" for name in layout.children for kind in ("weight", "bias")}
+    tensors: dict[str, torch.Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    if others := sorted(tensors.keys() - known):
+        raise ValueError(f"it also holds {', '.join(others)}, which a fused layer would ignore")
+
+
+def recognise(module: nn.Module) -> Recognised:
+    """Raises ValueError or TypeError with the reason, if the module cannot be adopted."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"it is a {type(module).__name__}, not a torch.nn.Module")
+    children = {name for name, _ in module.named_children()}
+    layout = next((layout for layout in LAYOUTS if layout.children <= children), None)
+    if layout is None:
+        raise ValueError(f"its parts are not named as in {'; '.join(layout.name for layout in LAYOUTS)}")
+    _check_parts(module, layout)
+    found = layout.read(module)
+    weights.check(found, found.a.shape[-1], "output")
+    if (direction := layout.direction(module)) not in ("outgoing", "incoming"):
+        raise ValueError("it does not say whether it is outgoing or incoming")
+    parameters = tuple(inspect.signature(module.forward).parameters)
+    if len(parameters) < 2 or not {*parameters[2:]} <= {*IGNORED_OPTIONS, *RESIDUAL_OPTIONS}:
+        raise ValueError(f"its forward takes ({', '.join(parameters)}), not a pair, a mask and known options")
+    return Recognised(layout, str(direction), parameters)

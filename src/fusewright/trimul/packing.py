@@ -1,0 +1,205 @@
+"""Packs a call's weights and mask for the kernels, as `layout` describes. Importing this needs Triton.
+
+fp16 has little range, so a first launch then bounds every value. A standardised row has length √C at most, which bounds
+each projection by its row of weights. Powers of two then bring N · |a| · |b| under 2^15, whatever the pair holds.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.trimul import config
+from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, SCALARS, Packed, Widths, locate
+from fusewright.trimul.weights import Weights
+
+ROWS = tl.constexpr(4)  # of a matrix, or of the mask, that a program takes at a time
+MASK_COLUMNS = tl.constexpr(512)
+MOST_MASK_PROGRAMS, MOST_PROGRAMS = 1024, tl.constexpr(2048)
+CEILING = tl.constexpr(1024.0)  # for the values that are not summed in fp16
+
+
+@triton.constexpr_function
+def _covering(width):
+    return 1 << (width - 1).bit_length()
+
+
+@triton.jit
+def load_vector(pointer, places, size, DEFAULT: tl.constexpr):
+    """In fp32, with zeros past its end. It may be absent."""
+    if pointer is None:
+        return tl.where(places < size, DEFAULT, 0.0)
+    else:
+        return tl.load(pointer + places, places < size, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _scale_under(limit, bound):
+    """The greatest power of two that brings `bound` under `limit`, within reason."""
+    ratio = tl.minimum(tl.maximum(limit / bound, 2.0**-100), 2.0**16)
+    return (ratio.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _fold(weights, rows, MATRIX: tl.constexpr, W: tl.constexpr):
+    """Rows of a matrix and their biases, with the norm ahead of them folded in."""
+    WIDTH: tl.constexpr = W.hidden if MATRIX == 5 else W.dim
+    columns = tl.arange(0, _covering(WIDTH))
+    inside = (rows < W.true_rows[MATRIX])[:, None] & (columns < WIDTH)[None, :]
+    values = tl.load(weights[MATRIX] + rows[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
+    bias = load_vector(weights[6 + MATRIX], rows, W.true_rows[MATRIX], 0.0)
+    if MATRIX < 5 or not W.hidden_gate:
+        NORM: tl.constexpr = 14 if MATRIX == 5 else 12
+        bias += tl.sum(values * load_vector(weights[NORM + 1], columns, WIDTH, 0.0)[None, :], 1)
+        values *= load_vector(weights[NORM], columns, WIDTH, 1.0)[None, :]
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
+    return values, bias
+
+
+@triton.jit
+def _bound(values, bias, MATRIX: tl.constexpr, W: tl.constexpr):
+    """Of a and b. Other results stay in fp32, so only their weights need bounds."""
+    if MATRIX == 0 or MATRIX == 2:
+        return tl.max(tl.sqrt(tl.sum(values * values, 1) * W.dim) + tl.abs(bias))
+    else:
+        return tl.max(tl.abs(values))
+
+
+@triton.jit
+def _scale(bounds, limit, first_program, end_program):
+    if bounds is None:
+        return 1.0
+    else:
+        places = tl.arange(0, MOST_PROGRAMS)
+        found = tl.load(bounds + places, (places >= first_program) & (places < end_program), 0.0)
+        return _scale_under(limit, tl.max(found))
+
+
+@triton.jit
+def _matrix_scale(bounds, length, MATRIX: tl.constexpr, W: tl.constexpr):
+    limit = tl.sqrt(32768.0 / length) if MATRIX == 0 or MATRIX == 2 else CEILING
+    return _scale(bounds, limit, W.first_rows[MATRIX] // ROWS, W.first_rows[MATRIX + 1] // ROWS)
+
+
+@triton.jit
+def _store_matrix(packed, rows, values, bias, scale, MATRIX: tl.constexpr, W: tl.constexpr):
+    PADDED: tl.constexpr = W.padded_hidden if MATRIX == 5 else W.padded_dim
+    if MATRIX == 5:
+        target = packed.outer
+    else:
+        target = packed.inner + W.first_rows[MATRIX] * PADDED
+    values = (values * scale).to(target.dtype.element_ty)
+    columns = tl.arange(0, values.shape[1])[None, :]
+    target += rows[:, None] * PADDED + columns
+    tl.store(target, values, columns < PADDED)
+    if values.shape[1] < PADDED:
+        tl.store(target + values.shape[1], tl.zeros_like(values))
+    factor = scale if MATRIX == 0 or MATRIX == 2 else 1.0 if MATRIX == 5 else 0.5
+    tl.store(packed.vectors + W.first_rows[MATRIX] + rows, bias * factor)
+
+
+@triton.jit
+def _store_scalars(weights, vectors, bounds, mask_scale, length, out_eps, W: tl.constexpr):
+    scalars, norm_scale = vectors + W.scalars, 1.0
+    places = tl.arange(0, _covering(W.padded_hidden))
+    gain, shift = load_vector(weights[14], places, W.hidden, 1.0), load_vector(weights[15], places, W.hidden, 0.0)
+    if W.hidden_gate and bounds is not None:
+        norm_scale = _scale_under(CEILING, tl.max(tl.abs(gain) * W.hidden**0.5 + tl.abs(shift)))
+    tl.store(vectors + W.norm_row + places, gain * norm_scale, places < W.padded_hidden)
+    tl.store(vectors + W.norm_row + W.padded_hidden + places, shift * norm_scale, places < W.padded_hidden)
+    for gate in tl.static_range(3):
+        tl.store(scalars + A_GATE_UNIT + gate, 0.5 / _matrix_scale(bounds, length, min(2 * gate + 1, 4), W))
+    tl.store(scalars + OUT_UNIT, 1.0 / (norm_scale * _matrix_scale(bounds, length, 5, W)))
+    t_scale = (_matrix_scale(bounds, length, 0, W) * mask_scale) * (_matrix_scale(bounds, length, 2, W) * mask_scale)
+    tl.store(scalars + OUT_EPS, tl.maximum(out_eps * t_scale * t_scale, 1e-30))
+
+
+@triton.jit(
+    do_not_specialize=["batch_step", "row_step", "column_step", "length", "mask_pieces"],
+    do_not_specialize_on_alignment=["mask"],
+)
+def trimul_pack(
+    weights, packed, bounds, mask, packed_mask, batch_step: tl.int64, row_step: tl.int64, column_step: tl.int64,
+    length, mask_pieces, out_eps, W: tl.constexpr, MEASURE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Programs take rows of the weights, then one takes the scalars, and the rest the mask."""
+    await_inputs(OVERLAP)
+    admit_next_kernel(OVERLAP)
+    program = tl.program_id(0)
+    FIRST_MASK_PROGRAM: tl.constexpr = W.norm_row // ROWS + 1
+    for matrix in tl.static_range(6):
+        if (program * ROWS >= W.first_rows[matrix]) & (program * ROWS < W.first_rows[matrix + 1]):
+            rows = program * ROWS - W.first_rows[matrix] + tl.arange(0, ROWS)
+            values, bias = _fold(weights, rows, matrix, W)
+            if MEASURE:
+                tl.store(bounds + program, _bound(values, bias, matrix, W))
+            else:
+                _store_matrix(packed, rows, values, bias, _matrix_scale(bounds, length, matrix, W), matrix, W)
+
+    mask_scale = 1.0
+    if mask is not None and not MEASURE:
+        mask_scale = _scale(bounds, 1.0, FIRST_MASK_PROGRAM, tl.num_programs(0))
+    if not MEASURE:
+        if program == FIRST_MASK_PROGRAM - 1:
+            _store_scalars(weights, packed.vectors, bounds, mask_scale, length, out_eps, W)
+    if mask is not None:
+        if program >= FIRST_MASK_PROGRAM:
+            largest = tl.zeros([ROWS, MASK_COLUMNS], tl.float32)
+            for piece in range(program - FIRST_MASK_PROGRAM, mask_pieces, tl.num_programs(0) - FIRST_MASK_PROGRAM):
+                at = locate(
+                    tl.cast(piece, tl.int32), tl.cdiv(length, ROWS), tl.cdiv(length, MASK_COLUMNS), MASK_COLUMNS
+                )
+                lines = (at.row * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+                columns = (at.column + tl.arange(0, MASK_COLUMNS))[None, :].to(tl.int64)
+                inside, batch = (lines < length) & (columns < length), at.batch.to(tl.int64)
+                found = tl.load(mask + batch * batch_step + lines * row_step + columns * column_step, inside, 0)
+                found = found.to(tl.float32)
+                if MEASURE:  # a NaN or an infinity spoils its own results, and must leave the scale alone
+                    largest = tl.maximum(largest, tl.where(tl.abs(found) < float("inf"), tl.abs(found), 0.0))
+                else:
+                    tl.store(packed_mask + (batch * length + lines) * length + columns, found * mask_scale, inside)
+            if MEASURE:
+                tl.store(bounds + program, tl.max(largest))
+
+
+def contiguous(weights: Weights) -> tuple[torch.Tensor | None, ...]:
+    return tuple(tensor if tensor is None else tensor.contiguous() for tensor in weights)
+
+
+class Packer:
+    """For weights and masks that have the dtypes, strides and alignments of the first that it is given."""
+
+    def __init__(
+        self, shape: config.Shape, inner: torch.dtype, out_eps: float, overlap: bool, device: torch.device
+    ) -> None:
+        self._widths, self._inner, self._device = Widths.of(shape), inner, device
+        pieces = shape.batch * config.blocks(shape.length, ROWS.value) * config.blocks(shape.length, MASK_COLUMNS.value)
+        self._fixed, self._overlap = (shape.length, pieces, out_eps, self._widths.wrapped()), overlap
+        self._mask_programs, self._launches = min(pieces, MOST_MASK_PROGRAMS), list[Launch]()
+
+    def _bind(self, masked: bool) -> list[Launch]:
+        grid = (self._widths.norm_row // ROWS.value + 1 + masked * self._mask_programs,)
+        passes = (True, False) if self._inner == torch.float16 else (False,)
+        return [
+            Launch(trimul_pack, self._device, grid, *self._fixed, measure, self._overlap, launch_pdl=self._overlap)
+            for measure in passes
+        ]
+
+    def __call__(self, weights: Weights, mask: torch.Tensor | None) -> tuple[Packed, torch.Tensor | None]:
+        """Also gives the mask [batch, N, N] in fp32, contiguous, and scaled."""
+        widths, device = self._widths, self._device
+        self._launches = self._launches or self._bind(mask is not None)
+        packed = Packed(
+            torch.empty((widths.outer_row, widths.padded_dim), dtype=self._inner, device=device),
+            torch.empty((widths.padded_dim, widths.padded_hidden), dtype=self._inner, device=device),
+            torch.empty(widths.scalars + SCALARS, dtype=torch.float32, device=device),
+        )
+        bounds = packed.vectors.new_empty(MOST_PROGRAMS.value) if self._inner == torch.float16 else None
+        if mask is not None and mask.is_floating_point() and mask.itemsize == 1:
+            mask = mask.float()  # not every GPU converts FP8
+        packed_mask = None if mask is None else packed.vectors.new_empty(mask.shape)
+        tensors, strides = contiguous(weights), (0, 0, 0) if mask is None else mask.stride()
+        for launch in self._launches:
+            launch(tensors, packed, bounds, mask, packed_mask, *strides)
+        return packed, packed_mask

@@ -1,0 +1,80 @@
+"""The triangle multiplicative update in plain PyTorch: the specification, and the CPU path.
+
+The three stages compute in their inputs' dtype. Planes are [batch, H, rows, N].
+"""
+
+import torch
+from torch.nn.functional import layer_norm, linear
+
+from fusewright.trimul import call
+from fusewright.trimul.call import Options
+from fusewright.trimul.weights import Weights
+
+
+def normalize(pair: torch.Tensor, weights: Weights, eps: float) -> torch.Tensor:
+    return layer_norm(pair, pair.shape[-1:], weights.norm_weight, weights.norm_bias, eps)
+
+
+def project(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> list[torch.Tensor]:
+    """The planes of a and b, from normalised rows of the pair."""
+    planes = []
+    for matrix, bias, gate, gate_bias in (
+        (weights.a, weights.a_bias, weights.a_gate, weights.a_gate_bias),
+        (weights.b, weights.b_bias, weights.b_gate, weights.b_gate_bias),
+    ):
+        values = linear(x, matrix, bias) * linear(x, gate, gate_bias).sigmoid()
+        planes.append((values if mask is None else values * mask[..., None].to(values.dtype)).movedim(-1, -3))
+    return planes
+
+
+def contract(a: torch.Tensor, b: torch.Tensor, direction: str) -> torch.Tensor:
+    return a @ b.mT if direction == "outgoing" else a.mT @ b
+
+
+def finish(x: torch.Tensor, t: torch.Tensor, weights: Weights, gating: str, eps: float) -> torch.Tensor:
+    mixed = layer_norm(t.movedim(-3, -1), t.shape[-3:-2], weights.out_norm_weight, weights.out_norm_bias, eps)
+    gate = linear(x, weights.gate, weights.gate_bias).sigmoid()
+    if gating == "output":
+        return linear(mixed, weights.out, weights.out_bias) * gate
+    return linear(mixed * gate, weights.out, weights.out_bias)
+
+
+def update(pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options) -> torch.Tensor:
+    x = normalize(pair, weights, options.eps)
+    out = finish(x, contract(*project(x, mask, weights), options.direction), weights, options.gating, options.out_eps)
+    return pair + out if options.residual else out
+
+
+def _widened(pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options) -> torch.Tensor:
+    wide = torch.promote_types(pair.dtype, torch.float32)
+    weights = Weights._make(tensor if tensor is None else tensor.to(wide) for tensor in weights)
+    return update(pair.to(wide), mask, weights, options).to(options.dtype)
+
+
+def forward(
+    pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Computes in fp32 or fp64. Its backward always recomputes, so zeros stand for t."""
+    out, t = call.empty_results(pair, weights, options)
+    with torch.autocast(pair.device.type, enabled=False):
+        return out.copy_(_widened(pair, mask, weights, options)), t.zero_()
+
+
+def backward(
+    d_out: torch.Tensor,
+    t: torch.Tensor,
+    pair: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Weights,
+    options: Options,
+) -> list[torch.Tensor]:
+    """The gradients of the pair and of each weight that is present."""
+    present = {name: tensor for name, tensor in weights._asdict().items() if tensor is not None}
+
+    def run(pair: torch.Tensor, present: dict[str, torch.Tensor]) -> torch.Tensor:
+        return _widened(pair, mask, Weights(**present), options)
+
+    with torch.autocast(pair.device.type, enabled=False):
+        d_pair, d_weights = torch.func.vjp(run, pair, present)[1](d_out)
+    targets = call.empty_gradients(pair, *weights)
+    return [target.copy_(found) for target, found in zip(targets, (d_pair, *d_weights.values()), strict=True)]
