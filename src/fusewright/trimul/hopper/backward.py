@@ -21,7 +21,7 @@ from fusewright.runtime.hopper import barrier, copy_tile, make_barriers, opaque_
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import pinned, standardise, tanh
+from fusewright.trimul.hopper.arithmetic import pinned, standardise, start_moments, statistics_of, tanh
 from fusewright.trimul.hopper.project import load_mask
 from fusewright.trimul.hopper.traffic import BLOCK
 
@@ -63,9 +63,10 @@ def _make_normed(source):
 @gluon.jit
 def _normalise(normed, walk, lap, eps, PLANAR: gl.constexpr):
     """The barrier in `receive` also shows that the last tile's products have ended."""
-    blocks, reciprocals = standardise(traffic.receive(normed.inbox, walk, lap, ROWS, 1, PLANAR, PLANAR), eps, WIDTH)
-    normed.rows.index(0).store(blocks[0].to(gl.bfloat16))
-    normed.reciprocals.store(reciprocals)
+    block = traffic.receive(normed.inbox, walk, lap, ROWS, 1, PLANAR, PLANAR)[0]
+    statistics = statistics_of(start_moments(block, WIDTH), eps, WIDTH)
+    normed.rows.index(0).store(standardise(block, statistics, WIDTH).to(gl.bfloat16))
+    normed.reciprocals.store(statistics[2])
 
 
 @gluon.jit
@@ -151,8 +152,8 @@ def trimul_undo(
         values = _start(weights.index(zero), u.rows.index(zero).permute((1, 0)), BY_CHANNEL)
         if carried is not None:
             traffic.fetch(carried, tile, 0, landed, outbox.index(0), True, False)
-        gate = 0.5 * tanh(0.5 * warpgroup_mma_wait(1, deps=[logits]) + half_gate_bias[:, None]) + 0.5
         gradient = traffic.receive(gradients, walk, lap, BY_CHANNEL, 1, not LAST, LAST)[0]
+        gate = 0.5 * tanh(0.5 * warpgroup_mma_wait(1, deps=[logits]) + half_gate_bias[:, None]) + 0.5
         gradient = gradient.to(gl.float32) * gate
         if not LAST:
             gradient *= factors.load(gl.SliceLayout(0, BY_CHANNEL))[None, :]

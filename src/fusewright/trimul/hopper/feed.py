@@ -19,6 +19,7 @@ from fusewright.runtime.hopper import (
     reserve,
     tile_layout,
 )
+from fusewright.trimul.hopper.arithmetic import pinned
 from fusewright.trimul.hopper.traffic import BLOCK
 
 SUMS = gl.constexpr(product_layout(64))
@@ -31,7 +32,11 @@ def make_feed(DTYPE: gl.constexpr, BLOCKS: gl.constexpr, SLOTS: gl.constexpr):
         ring = Ring(make_barriers(1, 1), ())
     else:
         ring = make_ring(SLOTS, 1, 2)
-    return gl.allocate_shared_memory(DTYPE, [BLOCKS if SLOTS == 0 else SLOTS, BLOCK, BLOCK], tile_layout(64)), ring.full, ring.free
+    return (
+        gl.allocate_shared_memory(DTYPE, [BLOCKS if SLOTS == 0 else SLOTS, BLOCK, BLOCK], tile_layout(64)),
+        ring.full,
+        ring.free,
+    )
 
 
 @gluon.jit
@@ -71,6 +76,8 @@ def start_product(operands, feed, turn, STREAMED: gl.constexpr):
     """`operands` has a block for each 64 channels. A streamed product has ended when this returns."""
     slots, ring = feed[0], Ring(feed[1], feed[2])
     sums = gl.zeros([BLOCK, BLOCK], gl.float32, SUMS)
+    if STREAMED:  # where a loop goes round the ring exactly, every slot's addresses would be hoisted out, and spilled
+        turn = pinned(turn)
     for part in gl.static_range(len(operands)):
         if STREAMED:
             slot = acquire(ring, turn + part)
@@ -97,7 +104,7 @@ def end_product(sums, LATER_BLOCKS: gl.constexpr, STREAMED: gl.constexpr):
 
 @gluon.jit
 def as_operand(values, DTYPE: gl.constexpr):
-    return gl.convert_layout(values.to(DTYPE), OPERAND, assert_trivial=True)
+    return gl.convert_layout(pinned(values.to(DTYPE)), OPERAND, assert_trivial=True)
 
 
 @gluon.jit

@@ -13,8 +13,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from fusewright.runtime.hopper import make_barriers
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import tanh
-from fusewright.trimul.hopper.feed import SUMS, as_operand, end_product, expect_all, first_turn, make_feed, per_channel, start_product, supply
+from fusewright.trimul.hopper.arithmetic import pinned, tanh
+from fusewright.trimul.hopper.feed import (
+    SUMS,
+    as_operand,
+    end_product,
+    expect_all,
+    first_turn,
+    make_feed,
+    per_channel,
+    start_product,
+    supply,
+)
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK
 from fusewright.trimul.layout import GATE_UNIT, OUT_EPS, OUT_UNIT
@@ -95,8 +105,8 @@ def finish_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.
         if SPEC.stash:
             x = traffic.receive(sources, walk, lap, SUMS, SOURCE_BLOCKS, False, False)
         else:
-            x = receive_operands(sources, walk, lap, call.eps, W.dim, False, call.outer.dtype)
-        t = receive_operands(planes, walk, lap, t_eps, W.hidden, True, call.outer.dtype)
+            x = receive_operands(sources, walk, lap, call.eps, W.dim, False, call.outer.dtype, 0)
+        t = receive_operands(planes, walk, lap, t_eps, W.hidden, True, call.outer.dtype, SOURCE_BLOCKS)
         tile, turn = traffic.tile_at(walk, lap), first_turn(feed, turn, STREAMED)
         if W.hidden_gate:
             t, turn = _gate_hidden(call, feed, turn, x, t, gate_unit, W, SPEC)
@@ -107,9 +117,11 @@ def finish_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.
             if not W.hidden_gate:
                 gate_bias = per_channel(call.vectors, channel + W.gate_row)
                 logits, turn = start_product(x, feed, turn, STREAMED), turn + len(x)
+                if STREAMED:  # wide tiles leave no registers for the bias of one product during the next
+                    gate = pinned(_gate(logits, gate_unit, gate_bias))
             values, turn = start_product(t, feed, turn, STREAMED), turn + len(t)
             bias = per_channel(call.vectors, channel + W.outer_row)
-            if not W.hidden_gate:
+            if not W.hidden_gate and not STREAMED:
                 gate = _gate(end_product(logits, len(t), STREAMED), gate_unit, gate_bias)
             values = end_product(values, 0, STREAMED) * unit + bias
             if not W.hidden_gate:

@@ -14,7 +14,16 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
 from fusewright.trimul.hopper.arithmetic import tanh
-from fusewright.trimul.hopper.feed import SUMS, end_product, expect_all, first_turn, make_feed, per_channel, start_product, supply
+from fusewright.trimul.hopper.feed import (
+    SUMS,
+    end_product,
+    expect_all,
+    first_turn,
+    make_feed,
+    per_channel,
+    start_product,
+    supply,
+)
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK
 from fusewright.trimul.layout import A_GATE_UNIT, GATE_UNIT, Tile
@@ -82,7 +91,7 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
     halves = load_mask(call, traffic.tile_at(walk, 0), gl.SliceLayout(1, SUMS))
     for lap in range(walk.rounds):
         tile, factors = traffic.tile_at(walk, lap), (0.5 * halves)[:, None]
-        x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype)
+        x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype, 0)
         halves = load_mask(call, traffic.tile_at(walk, lap + 1), gl.SliceLayout(1, SUMS))
         turn = first_turn(feed, turn, STREAMED)
         for side in range(SPEC.sides):

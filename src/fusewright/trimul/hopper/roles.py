@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.trimul.hopper.arithmetic import standardise
+from fusewright.runtime.hopper import barrier
+from fusewright.trimul.hopper.arithmetic import add_moments, pinned, standardise, start_moments, statistics_of
 from fusewright.trimul.hopper.feed import SUMS, as_operand
-from fusewright.trimul.hopper.traffic import BLOCK, receive
+from fusewright.trimul.hopper.traffic import BLOCK, await_block, read_block, refill
+
+REGISTER_BLOCKS = gl.constexpr(9)  # of 16 bits, that a warpgroup can spare for a norm
 
 
 class Spec(NamedTuple):
@@ -27,11 +30,36 @@ class Spec(NamedTuple):
 
 
 @gluon.jit
-def receive_operands(inbox, walk, lap, eps, WIDTH: gl.constexpr, PLANAR: gl.constexpr, DTYPE: gl.constexpr):
-    blocks = receive(inbox, walk, lap, SUMS, (WIDTH + BLOCK - 1) // BLOCK, PLANAR, PLANAR)
-    blocks, operands = standardise(blocks, eps, WIDTH)[0], ()
-    for part in gl.static_range(len(blocks)):
-        operands += (as_operand(blocks[part], DTYPE),)
+def receive_operands(
+    inbox, walk, lap, eps, WIDTH: gl.constexpr, PLANAR: gl.constexpr, DTYPE: gl.constexpr, LIVE_BLOCKS: gl.constexpr
+):
+    """A standardised tile. If registers cannot hold it in fp32 beside `LIVE_BLOCKS`, its end is read twice."""
+    BLOCKS: gl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    SLOTS: gl.constexpr = inbox[1].shape[0]
+    ROOM: gl.constexpr = (REGISTER_BLOCKS - LIVE_BLOCKS) // 2
+    KEPT: gl.constexpr = BLOCKS if BLOCKS <= ROOM else (BLOCKS - 1) // SLOTS * SLOTS
+    blocks, operands = (), ()
+    for item in gl.static_range(BLOCKS):
+        await_block(inbox, lap, item, BLOCKS)
+        blocks += (read_block(inbox, lap, item, BLOCKS, SUMS, PLANAR),)
+        if item < KEPT and ((item + 1) % SLOTS == 0 or item + 1 == BLOCKS):
+            refill(inbox, walk, lap, item - item % SLOTS, item + 1, BLOCKS, PLANAR)
+        if item == 0:
+            moments = start_moments(blocks[0], WIDTH)
+        else:
+            moments = add_moments(moments, blocks[item], WIDTH - item * BLOCK)
+        if KEPT < BLOCKS:
+            moments = moments[0], pinned(moments[1]), pinned(moments[2])
+    statistics = statistics_of(moments, eps, WIDTH)
+    for part in gl.static_range(BLOCKS):
+        if part < KEPT:
+            block = blocks[part]
+        else:
+            barrier()  # keeps the compiler from reusing the first reading
+            block = read_block(inbox, lap, part, BLOCKS, SUMS, PLANAR)
+        operands += (as_operand(standardise(block, statistics, WIDTH - part * BLOCK), DTYPE),)
+    if KEPT < BLOCKS:
+        refill(inbox, walk, lap, KEPT, BLOCKS, BLOCKS, PLANAR)
     return operands
 
 
@@ -59,7 +87,9 @@ def start_roles(WORK: gl.constexpr, SUPPLY: gl.constexpr, call, feed, own, W: gl
         )
     elif SPEC.groups == 2:
         gl.warp_specialize(
-            [(_play, (WORK, call, feed, own[0], 0, W, SPEC)), (_play, (WORK, call, feed, own[1], 1, W, SPEC))], [4], [248]
+            [(_play, (WORK, call, feed, own[0], 0, W, SPEC)), (_play, (WORK, call, feed, own[1], 1, W, SPEC))],
+            [4],
+            [248],
         )
     else:
         gl.warp_specialize(

@@ -92,22 +92,39 @@ def fill(inbox, walk, BLOCKS: gl.constexpr, PLANAR: gl.constexpr):
 
 
 @gluon.jit
+def await_block(inbox, lap, ITEM: gl.constexpr, BLOCKS: gl.constexpr):
+    slot, phase = _place(inbox[1], lap, ITEM, BLOCKS)
+    mbarrier.wait(inbox[2].index(slot), phase)
+
+
+@gluon.jit
+def read_block(inbox, lap, ITEM: gl.constexpr, BLOCKS: gl.constexpr, LAYOUT: gl.constexpr, TURNED: gl.constexpr):
+    block = matrix(inbox[1], _place(inbox[1], lap, ITEM, BLOCKS)[0])
+    if TURNED:
+        return block.permute((1, 0)).load(LAYOUT)
+    else:
+        return block.load(LAYOUT)
+
+
+@gluon.jit
+def refill(inbox, walk, lap, FIRST: gl.constexpr, END: gl.constexpr, BLOCKS: gl.constexpr, PLANAR: gl.constexpr):
+    """The slots of these items, which have been read."""
+    SLOTS: gl.constexpr = inbox[1].shape[0]
+    barrier()
+    for item in gl.static_range(FIRST, END):
+        _request(inbox, walk, lap, item + SLOTS, BLOCKS, PLANAR)
+
+
+@gluon.jit
 def receive(inbox, walk, lap, LAYOUT: gl.constexpr, BLOCKS: gl.constexpr, PLANAR: gl.constexpr, TURNED: gl.constexpr):
     """A round's tile, as a tuple of blocks of channels, each transposed if `TURNED`."""
-    _, slots, full = inbox
-    SLOTS: gl.constexpr = slots.shape[0]
+    SLOTS: gl.constexpr = inbox[1].shape[0]
     blocks = ()
-    for first in gl.static_range(0, BLOCKS, SLOTS):
-        for item in gl.static_range(first, min(first + SLOTS, BLOCKS)):
-            slot, phase = _place(slots, lap, item, BLOCKS)
-            mbarrier.wait(full.index(slot), phase)
-            if TURNED:
-                blocks += (matrix(slots, slot).permute((1, 0)).load(LAYOUT),)
-            else:
-                blocks += (matrix(slots, slot).load(LAYOUT),)
-        barrier()
-        for item in gl.static_range(first, min(first + SLOTS, BLOCKS)):
-            _request(inbox, walk, lap, item + SLOTS, BLOCKS, PLANAR)
+    for item in gl.static_range(BLOCKS):
+        await_block(inbox, lap, item, BLOCKS)
+        blocks += (read_block(inbox, lap, item, BLOCKS, LAYOUT, TURNED),)
+        if (item + 1) % SLOTS == 0 or item + 1 == BLOCKS:
+            refill(inbox, walk, lap, item - item % SLOTS, item + 1, BLOCKS, PLANAR)
     return blocks
 
 
