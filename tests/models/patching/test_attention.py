@@ -127,7 +127,7 @@ def test_generation_from_left_padding(tiny, served, name, implementation, option
 def test_sdpa_does_not_drop_a_soft_cap_in_the_calls_that_it_would_serve(tiny):
     model = tiny("gemma2")
     expected = model(TOKENS).logits
-    model.set_attn_implementation("sdpa")
+    model.config._attn_implementation = "sdpa"  # as transformers 5.17 does by default
     models.patch(model)
     same(model(TOKENS).logits, expected)
     models.unpatch(model)
@@ -201,7 +201,7 @@ def test_dropout_and_attention_weights_keep_the_stock_kernel(tiny, served):
     ],
 )
 def test_which_calls_a_gpu_would_serve(tiny, served, monkeypatch, caplog, name, sizes, tokens, dtype, padded, reason):
-    monkeypatch.setattr("fusewright.models.patching.attention.functions.has_kernels", lambda device: True)
+    monkeypatch.setattr("fusewright.models.patching.devices.has_kernels", lambda device: True)
     model = tiny(name, "sdpa", **sizes).to(torch.float32 if dtype == "autocast" else dtype)
     models.patch(model)
     with caplog.at_level(logging.DEBUG, "fusewright.models"), torch.autocast("cpu", enabled=dtype == "autocast"):
@@ -214,16 +214,18 @@ def test_which_calls_a_gpu_would_serve(tiny, served, monkeypatch, caplog, name, 
 def test_a_whole_model_compiles_as_one_graph(tiny, served, checkpointed):
     model = tiny("mistral", "sdpa", num_hidden_layers=1).train()
     expected = apart(model)
-    models.patch(model)
+    inputs = dict(position_ids=POSITIONS, attention_mask=torch.ones_like(TOKENS), use_cache=False)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        try:
+            compiled(TOKENS, **inputs)
+        except torch._dynamo.exc.Unsupported:
+            pytest.skip("the stock model does not compile with checkpointing")
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    models.patch(model)
     with served(1):
-        same(
-            compiled(TOKENS, position_ids=POSITIONS, attention_mask=torch.ones_like(TOKENS), use_cache=False).logits,
-            expected,
-        )
+        same(compiled(TOKENS, **inputs).logits, expected)
 
 
 def test_nothing_saved_names_our_implementation(tiny, tmp_path):

@@ -95,8 +95,10 @@ def obstacle(site: Site) -> str | None:
 
     config = getattr(site.module, "config", None)
     owners = [model for model in _models(site) if model.config is config]
+    if not _models(site):
+        return "its mask is made outside what was given; patch the whole model"
     if config is None or not owners:
-        return "the model that makes its mask was not found; patch the whole model"
+        return "no model around it holds its config, so nothing would make our mask"
     if (name := _stock_name(config)) not in stock.NAMES:
         return f"it runs {name}; set one of {', '.join(stock.NAMES)} first"
     if config.output_attentions:

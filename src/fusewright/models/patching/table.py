@@ -1,8 +1,22 @@
 """The kinds of layer that `patch` knows."""
 
-from fusewright.models.patching import attention_layers
+from fusewright.models.patching import attention_layers, triangle_layers
 from fusewright.models.patching.kind import Kind
+from fusewright.trimul.call import PRECISIONS
 
 KINDS: tuple[Kind, ...] = (
     Kind("attention", attention_layers.matches, attention_layers.obstacle, attention_layers.apply),
+    Kind(
+        "triangle multiplication",
+        triangle_layers.is_update,
+        triangle_layers.obstacle,
+        triangle_layers.apply,
+        options={"triangle_precision": PRECISIONS},
+    ),
+    Kind(
+        "triangle attention",
+        triangle_layers.is_attention,
+        obstacle=lambda site: "triangle attention is not accelerated: our attention takes no pair bias",
+        apply=lambda site: None,
+    ),
 )

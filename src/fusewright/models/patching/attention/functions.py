@@ -9,14 +9,13 @@ from torch import nn
 
 from fusewright.attention import attention
 from fusewright.attention.config import MOST_DIM, MOST_MASKED_TOKENS, TILE
+from fusewright.models.patching import devices
 from fusewright.models.patching.attention import calls, intervals, packing, stock
 from fusewright.models.patching.attention.deferred import DeferredMask
 from fusewright.runtime import backends, checks
-from fusewright.runtime.target import has_triton
 
 LEAST_QUERIES = TILE
 SCORE_CHANGERS = "position_bias", "sinks", "indices", "block_indices"  # arguments that some models' attention takes
-HAS_TRITON = has_triton()
 
 _logger = logging.getLogger("fusewright.models")
 
@@ -24,10 +23,6 @@ _logger = logging.getLogger("fusewright.models")
 def _explain(name: str, reason: str) -> None:
     if not torch.compiler.is_compiling():
         _logger.debug("attention runs %s, because %s", name, reason)
-
-
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and HAS_TRITON
 
 
 def _computed_in(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -42,7 +37,7 @@ def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | N
         return "attention weights are asked for"
     if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
         return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
-    if forced is None and not has_kernels(torch.device(request["device"])):
+    if forced is None and not devices.has_kernels(torch.device(request["device"])):
         return "our kernels need a GPU and Triton"
     if forced is None and request["q_length"] < LEAST_QUERIES:
         return f"there are fewer than {LEAST_QUERIES} queries"
@@ -87,7 +82,7 @@ def _call_obstacle(
         return f"a head dim is not a multiple of 8 up to {MOST_DIM}"
     if q.dim() != 4 or (q.shape[0], 1, q.shape[2], k.shape[2]) != tuple(mask.shape):
         return "the layer's tokens are not the mask's"
-    if mask.backend is None and not has_kernels(q.device):
+    if mask.backend is None and not devices.has_kernels(q.device):
         return "this layer is not on a GPU"
     return None
 

@@ -1,0 +1,114 @@
+"""A training step of a Llama on packed documents: patched, against one of transformers' own attention backends.
+
+    python benchmarks/packed_training.py --json benchmarks/results/packed_training.json
+
+The model has the shape of Llama 3.2 1B, and random bf16 weights. A step makes the mask, runs forward and backward, and
+applies AdamW. Both sides compute the loss in chunks, because the whole logits would take most of the GPU. Documents
+are cut at random places. Before any timing, the two sides' losses and gradients are compared.
+"""
+
+import copy
+import random
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import fusewright
+from fusewright import models
+from fusewright.harness import environment, steps
+
+ONE_BILLION = dict(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=8,
+    vocab_size=128_256,
+)  # fmt: skip
+SMALL = dict(
+    hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1,
+    vocab_size=256,
+)  # fmt: skip
+DOCUMENTS, LOSS_ROWS = (32, 8, 2), 4096
+MOST_GRADIENT_GAP = 0.1  # between two bf16 runs through every layer; a wrong mask gives several times as much
+
+app = typer.Typer(add_completion=False)
+
+
+def backpropagate(model: Any, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    hidden = model.model(input_ids=ids[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
+    labels = ids.masked_fill(positions == 0, -100).roll(-1)
+    count, total, gradients = (labels >= 0).sum(), torch.zeros((), device=ids.device), []
+    for rows, wanted in zip(hidden.detach().split(LOSS_ROWS), labels.split(LOSS_ROWS), strict=True):
+        logits = model.lm_head(rows.requires_grad_()).float()
+        loss = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum") / count
+        loss.backward()
+        total += loss.detach()
+        gradients.append(rows.grad)
+    hidden.backward(torch.cat(gradients))
+    return total
+
+
+def step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor, positions: torch.Tensor) -> None:
+    backpropagate(model, ids, positions)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def agreement(stock: Any, patched: Any, ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
+    patched.load_state_dict(stock.state_dict())
+    with fusewright.trace() as calls:
+        losses = [backpropagate(model, ids, positions).item() for model in (stock, patched)]
+    pairs = [(a.grad, b.grad) for a, b in zip(stock.parameters(), patched.parameters(), strict=True)]
+    gap = torch.stack([(a - b).float().norm() for a, b in pairs]).norm()
+    gap /= torch.stack([a.float().norm() for a, _ in pairs]).norm()
+    stock.zero_grad()
+    patched.zero_grad()
+    served = sorted({call.backend for call in calls if call.operator == "attention.attention"})
+    if not served or not gap <= MOST_GRADIENT_GAP:
+        raise SystemExit(f"The gradients differ by {gap:.1e}" if served else "Our attention never ran")
+    return dict(backends=served, losses=losses, gradient_gap=gap.item())
+
+
+@app.command(help=__doc__)
+def main(
+    tokens: Annotated[int, typer.Option(min=128)] = 32_768,
+    documents: Annotated[list[int] | None, typer.Option(min=1, help=f"May be repeated. Default: {DOCUMENTS}.")] = None,
+    against: Annotated[str, typer.Option(help="FlexAttention has no backward on a CPU.")] = "flex_attention",
+    checkpointing: Annotated[bool, typer.Option(help="Each layer's forward runs again in the backward.")] = True,
+    small: Annotated[bool, typer.Option(help="A tiny model, to try the script.")] = False,
+    turns: Annotated[int, typer.Option(min=1)] = 5,
+    json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False)] = None,
+) -> None:
+    if max(documents := documents or list(DOCUMENTS)) >= tokens:
+        raise typer.BadParameter(f"{max(documents)}; accepted: fewer than the tokens", param_hint="--documents")
+    device, sizes = environment.default_device(), SMALL if small else ONE_BILLION
+    torch.manual_seed(0)
+    with device:
+        config = LlamaConfig(**sizes, max_position_embeddings=tokens, tie_word_embeddings=True)
+        patched = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    sides = {"stock": copy.deepcopy(patched), "patched": patched}
+    sides["stock"].set_attn_implementation(against)
+    models.patch(patched)
+    optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for name, model in sides.items()}
+    for model in sides.values() if checkpointing else ():
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    ids, cases = torch.randint(config.vocab_size, (tokens,), device=device), []
+    for count in documents:
+        lengths = torch.tensor([0, *sorted(random.Random(0).sample(range(1, tokens), count - 1)), tokens]).diff()
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+        with fusewright.backend("reference") if device.type == "cpu" else nullcontext():
+            agreed = agreement(*sides.values(), ids, positions)
+            calls = {name: partial(step, model, optimizers[name], ids, positions) for name, model in sides.items()}
+            times = steps.compare(calls, device, turns)
+        theirs, ours = (each["milliseconds"] for each in times.values())
+        print(f"{count} documents: {against} {theirs:.1f} ms, patched {ours:.1f} ms, {theirs / ours:.3f}×", flush=True)
+        cases.append(dict(lengths=lengths.tolist(), speedup=theirs / ours, **times, **agreed))
+        figures = dict(model=sizes, tokens=tokens, against=against, checkpointing=checkpointing, cases=cases)
+        steps.save(json_file, device, figures)
+
+
+if __name__ == "__main__":
+    app()

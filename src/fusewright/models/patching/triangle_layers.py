@@ -1,0 +1,59 @@
+"""Finds the triangle layers of protein models, and fuses their multiplicative updates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusewright.models.patching import devices, edits
+from fusewright.models.patching.kind import Site
+from fusewright.runtime import backends
+from fusewright.trimul import TriangleMultiplication
+from fusewright.trimul.layouts import LAYOUTS
+
+
+def is_update(module: nn.Module) -> bool:
+    parts = {name for name, _ in module.named_children()}
+    return any(layout.children <= parts for layout in LAYOUTS) or "TriangleMul" in type(module).__name__
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "TriangleAttention" in type(module).__name__
+
+
+def obstacle(site: Site) -> str | None:
+    return TriangleMultiplication.obstacle(site.module)
+
+
+def _intact(module: nn.Module, fused: nn.Module) -> bool:
+    """The fused layer only reads parameters, so it would miss an adapter or a hook that came after the patch."""
+    for name, part in fused._modules.items():
+        if part is not module._modules[name] or part is None or part._forward_hooks or part._forward_pre_hooks:
+            return False
+        if part._backward_hooks or "forward" in part.__dict__:
+            return False
+    return True
+
+
+def _serves(tensors: list[torch.Tensor]) -> bool:
+    """They are the pair and any mask, in either order."""
+    most = max([tensor.dim() for tensor in tensors], default=0)
+    for tensor in tensors:
+        if tensor.requires_grad if tensor.dim() < most else tensor.dtype == torch.float64:
+            return False
+    return most > 0 and (backends.forced() is not None or devices.has_kernels(tensors[0].device))
+
+
+def _forward(module: Any, stock: Callable[..., torch.Tensor], *arguments: Any, **named: Any) -> torch.Tensor:
+    fused = module._fusewright_fused
+    tensors = [each for each in (*arguments, *named.values()) if isinstance(each, torch.Tensor)]
+    if _serves(tensors) and _intact(module, fused):
+        return fused.forward(*arguments, **named)
+    return stock(*arguments, **named)
+
+
+def apply(site: Site) -> None:
+    fused = TriangleMultiplication.from_module(site.module, precision=site.options["triangle_precision"])
+    edits.assign(site.module, "_fusewright_fused", fused)
+    edits.wrap(site.module, "forward", _forward)

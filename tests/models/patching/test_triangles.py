@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fusewright
+from fusewright import models
+from fusewright.harness import accuracy
+
+
+class TriangleMultiplicationIncoming(nn.Module):
+    """With Boltz's names."""
+
+    def __init__(self, dim=32):
+        super().__init__()
+        self.norm_in, self.norm_out = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.p_in, self.g_in = (nn.Linear(dim, 2 * dim, bias=False) for _ in range(2))
+        self.p_out, self.g_out = (nn.Linear(dim, dim, bias=False) for _ in range(2))
+
+    def forward(self, x, mask, use_kernels=False):
+        x = self.norm_in(x)
+        a, b = (self.p_in(x) * self.g_in(x).sigmoid() * mask[..., None]).chunk(2, -1)
+        return self.p_out(self.norm_out(torch.einsum("bkic,bkjc->bijc", a, b))) * self.g_out(x).sigmoid()
+
+
+@pytest.fixture
+def inputs(device):
+    return torch.randn(1, 9, 9, 32, device=device), (torch.rand(1, 9, 9, device=device) < 0.8).float()
+
+
+@pytest.fixture
+def tree(device):
+    return nn.ModuleDict({"fits": TriangleMultiplicationIncoming(), "odd": TriangleMultiplicationIncoming(24)}).to(
+        device
+    )
+
+
+def fused_calls(call, backend="reference"):
+    with fusewright.backend(backend), fusewright.trace() as calls:
+        return call(), len(calls)
+
+
+def test_a_tree_of_plain_modules(tree, inputs, single_kernel_backend):
+    def train():
+        out = tree["fits"](inputs[0], mask=inputs[1], use_kernels=False)
+        return out, *torch.autograd.grad(out.sin().sum(), list(tree["fits"].parameters()))
+
+    expected, names = train(), list(tree.state_dict())
+    report = models.patch(tree)
+    assert report.changed == ["fits"] and "24" in report.left["odd"] and list(tree.state_dict()) == names
+    found, calls = fused_calls(train, single_kernel_backend)
+    assert calls and all((a - b).norm() <= accuracy.CHAIN * b.norm() for a, b in zip(found, expected, strict=True))
+    models.unpatch(tree)
+    assert fused_calls(train)[1] == 0
+
+
+def test_a_copy_runs_its_own_weights(tree, inputs):
+    expected = tree["fits"](*inputs)
+    models.patch(tree, triangle_precision="full")
+    twin = copy.deepcopy(tree)
+    nn.init.zeros_(tree["fits"].p_out.weight)
+    found, calls = fused_calls(lambda: twin["fits"](*inputs))
+    assert calls == 1
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_patched_layer_compiles_as_one_graph(tree, inputs):
+    expected = tree["fits"](*inputs)
+    models.patch(tree, triangle_precision="full")
+    found, calls = fused_calls(lambda: torch.compile(tree["fits"], fullgraph=True, backend="eager")(*inputs))
+    assert calls == 1
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook", "fp64", "learnt mask"])
+def test_calls_that_the_fused_layer_cannot_serve_stay_stock(tree, inputs, change):
+    layer, (pair, mask) = tree["fits"], inputs
+    models.patch(tree)
+    if change == "adapter":
+        layer.p_out = nn.Sequential(layer.p_out, nn.Tanh())
+    elif change == "hook":
+        layer.p_out.register_forward_hook(lambda module, inputs, out: 2 * out)
+    elif change == "fp64":
+        layer, pair = layer.double(), pair.double()
+    mask.requires_grad_(change == "learnt mask")
+    found, calls = fused_calls(lambda: layer(pair, mask))
+    assert calls == 0 and torch.equal(found, type(layer).forward(layer, pair, mask))
+
+
+def test_esmfold_folds_as_before_and_says_what_is_not_accelerated():
+    transformers = pytest.importorskip("transformers")
+    structure = dict(sequence_dim=16, pairwise_dim=16, ipa_dim=4, resnet_dim=8, num_heads_ipa=2, num_blocks=1)
+    trunk = dict(num_blocks=1, sequence_state_dim=32, pairwise_state_dim=32, structure_module=structure)
+    config = transformers.EsmConfig(
+        vocab_size=33, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, pad_token_id=1,
+        position_embedding_type="rotary", is_folding_model=True, esmfold_config=dict(trunk=trunk, fp16_esm=False),
+    )  # fmt: skip
+    model, residues = transformers.EsmForProteinFolding(config).eval(), torch.randint(20, (1, 11))
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.Linear.reset_parameters(layer)  # some start at zero
+    expected = model(residues, num_recycles=1)
+    report = models.patch(model, triangle_precision="full")
+    assert {"trunk.blocks.0.tri_mul_in", "trunk.blocks.0.tri_mul_out"} <= {*report.changed}
+    assert "triangle attention is not accelerated" in report.left["trunk.blocks.0.tri_att_start"]
+    with fusewright.backend("reference"), fusewright.trace() as calls:
+        found = model(residues, num_recycles=1)
+    assert sum(call.operator.startswith("trimul") for call in calls) == 4
+    torch.testing.assert_close((found.s_z, found.positions), (expected.s_z, expected.positions), atol=1e-4, rtol=1e-4)
+    with fusewright.trace() as calls:
+        assert torch.equal(model(residues, num_recycles=1).s_z, expected.s_z) and not calls  # the CPU stays stock
