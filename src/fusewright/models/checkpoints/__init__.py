@@ -1,0 +1,1 @@
+"""Models of transformers on packed weights, and their checkpoints in MLX's layout."""
