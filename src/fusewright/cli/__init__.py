@@ -2,7 +2,7 @@
 
 import typer
 
-from fusewright.cli import bench, check, compile, info
+from fusewright.cli import bench, check, compile, info, quantize
 
 app = typer.Typer(
     help="Check, time and compile fusewright's operators.",
@@ -15,3 +15,4 @@ app.command("bench")(bench.bench)
 app.command("report")(bench.report)
 app.command("compile")(compile.compile_kernels)
 app.command("info")(info.info)
+app.command("quantize")(quantize.quantize)

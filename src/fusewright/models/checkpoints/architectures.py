@@ -4,7 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from fusewright.runtime import checks
+
+SPLIT_NAMES = ((".kv_b_proj.embed_q.", ".embed_q."), (".kv_b_proj.unembed_out.", ".unembed_out."))
+CONVOLUTION = ".conv1d.weight"  # [channels, 1, taps] in transformers, and [channels, taps, 1] in MLX
 
 
 def _qwen_routing(config: Any) -> dict[str, Any]:
@@ -48,6 +53,26 @@ class Architecture:
             name = name.replace(ours, theirs)
         return name
 
+    def to_mlx(self, name: str, dense: Tensor) -> Tensor:
+        if name.endswith(self.offset_norms):
+            return dense + 1
+        return dense.mT if name.endswith(CONVOLUTION) else dense
+
+    def from_mlx(self, name: str, dense: Tensor) -> Tensor:
+        if name.endswith(self.offset_norms):
+            return dense - 1
+        return dense.mT.contiguous() if name.endswith(CONVOLUTION) else dense
+
+    def latent_tables(self, name: str, config: Any) -> dict[str, tuple[int, int, int]]:
+        """The names and shapes of the two tables that MLX makes of this weight, if it does."""
+        if not (self.splits_latent and name.endswith(".kv_b_proj.weight")):
+            return {}
+        path, heads, latent = name.removesuffix(".weight"), config.num_attention_heads, config.kv_lora_rank
+        return {
+            f"{path}.embed_q.weight": (heads, latent, config.qk_nope_head_dim),
+            f"{path}.unembed_out.weight": (heads, config.v_head_dim, latent),
+        }
+
 
 ARCHITECTURES = {
     "llama": Architecture(),
@@ -59,7 +84,9 @@ ARCHITECTURES = {
     "mixtral": Architecture(renames=((".mlp.", ".block_sparse_moe."),)),
     "granitemoe": Architecture(lambda config: dict(scoring="top_k_softmax"), renames=((".gate.", ".router.layer."),)),
     "deepseek_v2": Architecture(_deepseek_v2_routing, dense_router=True, can_tie=False),
-    "deepseek_v3": Architecture(_deepseek_v3_routing, dense_router=True, splits_latent=True, can_tie=False),
+    "deepseek_v3": Architecture(
+        _deepseek_v3_routing, renames=SPLIT_NAMES, dense_router=True, splits_latent=True, can_tie=False
+    ),
 }
 
 

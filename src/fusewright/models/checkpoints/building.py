@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fusewright.models.checkpoints.saving import saved_as_mlx
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot, Value
 
 
@@ -19,4 +20,10 @@ def build(
         device: where the weights are moved, if they are not there.
         dtype: of the activations and of the dense weights.
     """
-    return Skeleton(config, dtype).filled(fill, torch.device(device))
+    return complete(Skeleton(config, dtype), fill, torch.device(device))
+
+
+def complete(skeleton: Skeleton, fill: Callable[[Slot], Value], device: torch.device) -> Any:
+    model = skeleton.filled(fill, device)
+    model.__class__ = saved_as_mlx(type(model))
+    return model

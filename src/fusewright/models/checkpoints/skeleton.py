@@ -72,6 +72,7 @@ class Skeleton:
 
         self.architecture, self.dtype = architecture_of(config.model_type), dtype
         checks.option("dtype", dtype, checks.FLOAT_DTYPES)
+        self.experts = 0  # of a layer, whether or not this model holds them all
         with torch.device("meta"):
             self.model: Any = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=False
@@ -79,6 +80,7 @@ class Skeleton:
             self.config = self.model.config
             for name, module in list(self.model.named_modules()):
                 if hasattr(module, "experts"):
+                    self.experts = len(module.experts.down_proj)
                     self.model.set_submodule(name, _sparse_block(module, self.config))
         self.slots = [
             self._slot(name, tensor)

@@ -1,0 +1,143 @@
+"""`load` and `quantize`."""
+
+import contextlib
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rich.console
+import rich.progress
+import torch
+from torch import Tensor
+
+from fusewright.models.checkpoints import building, folders, staging, writing
+from fusewright.models.checkpoints.converting import Packed
+from fusewright.models.checkpoints.reading import Checkpoint
+from fusewright.models.checkpoints.shards import WEIGHTS, read_json
+from fusewright.models.checkpoints.skeleton import Slot, Value
+from fusewright.models.checkpoints.widths import Widths
+from fusewright.runtime import checks
+
+Device = torch.device | str | int | None
+
+
+def _device(device: Device) -> torch.device:
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except RuntimeError as error:
+        raise ValueError(f"device is {device!r}; accepted: 'cpu', 'cuda' or 'cuda:N'") from error
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device is {device!r}, but PyTorch finds {count} GPUs")
+    checks.option("the device's type", chosen.type, ("cpu", "cuda"))
+    return chosen
+
+
+def _open(
+    name: str | os.PathLike[str], revision: str | None, widths: Widths | None, dtype: torch.dtype | None, device: Device
+) -> Checkpoint:
+    if not importlib.util.find_spec("transformers"):
+        raise ModuleNotFoundError('whole models need transformers: run `pip install "fusewright[models]"`')
+    checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
+    chosen = _device(device)
+    return Checkpoint(folders.find(name, revision), widths, dtype, chosen)
+
+
+@contextlib.contextmanager
+def _reader(checkpoint: Checkpoint, progress: bool) -> Iterator[Callable[[Slot], dict[str, Tensor | Packed]]]:
+    """`checkpoint.read`, with a bar on a terminal or in a notebook."""
+    console = rich.console.Console(stderr=True)
+    is_shown = progress and (console.is_terminal or console.is_jupyter)
+    with rich.progress.Progress(console=console, transient=True, disable=not is_shown) as bar:
+        total = sum(math.prod(slot.shape) for slot in checkpoint.sources)
+        task = bar.add_task("Quantising" if checkpoint.packings else "Loading", total=total)
+
+        def read(slot: Slot) -> dict[str, Tensor | Packed]:
+            weights = checkpoint.read(slot)
+            bar.advance(task, math.prod(slot.shape))
+            return weights
+
+        yield read
+
+
+def _value(weights: dict[str, Tensor | Packed]) -> Value:
+    first, *second = (weight.arranged() if isinstance(weight, Packed) else weight for weight in weights.values())
+    return (first, second[0]) if second else first
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    bits: int | None = None,
+    device: Device = None,
+    dtype: torch.dtype | None = None,
+    group_size: int = 64,
+    widths: Mapping[str, int] | None = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> Any:
+    """transformers' causal language model for a checkpoint, on packed weights, in evaluation mode.
+
+    Args:
+        name_or_path: a folder, or a name on the Hugging Face Hub. It holds safetensors in MLX's layout, or in
+            transformers' with 16-bit, fp32 or block-FP8 weights. No code in it is run.
+        bits: quantises dense weights as they are read, to 1, 2, 3, 4, 5, 6 or 8 bits; 16 leaves them dense. Routers
+            get 8. With None, every weight stays as it is stored.
+        device: by default the current GPU if there is one, or else the CPU.
+        dtype: of the activations, the dense weights and any new scales. By default the checkpoint's.
+        group_size: the columns that share a scale: 32, 64 or 128. A matrix whose columns it does not divide takes
+            a smaller one, or stays dense.
+        widths: other bits for some matrices, such as {"down_proj": 6, "layers.0": 8}. A pattern matches whole
+            dotted parts of a module's name, and may hold shell wildcards. The last that matches wins.
+        revision: the Hub's branch, tag or commit.
+        progress: whether to draw a bar on a terminal.
+
+    Returns:
+        The model. Its `save_pretrained` writes MLX's layout.
+    """
+    if bits is None and widths:
+        raise ValueError("widths is given without bits; accepted: both, with bits=16 to leave the others dense")
+    plan = None if bits is None else Widths(bits, group_size, widths)
+    checkpoint = _open(name_or_path, revision, plan, dtype, device)
+    generation = checkpoint.folder / folders.GENERATION
+    settings = read_json(generation) if generation.exists() else None
+    with _reader(checkpoint, progress) as read:
+        model = building.complete(checkpoint.skeleton, lambda slot: _value(read(slot)), checkpoint.device)
+    if settings is not None:
+        model.generation_config = type(model.generation_config).from_dict(settings)
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    model.checkpoint_folder = checkpoint.folder
+    return model
+
+
+def quantize(
+    name_or_path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    bits: int = 4,
+    device: Device = None,
+    dtype: torch.dtype | None = None,
+    group_size: int = 64,
+    widths: Mapping[str, int] | None = None,
+    revision: str | None = None,
+    progress: bool = True,
+) -> Path:
+    """Writes what `load(...).save_pretrained(out)` would, with one shard in memory and not the model.
+
+    `out` must hold no checkpoint yet, and is returned. The other arguments are those of `load`.
+    """
+    folder = Path(out).expanduser()
+    plan = Widths(bits, group_size, widths)
+    with staging.staged(folder) as staged:
+        if taken := [*folder.glob(staging.CONFIG), *folder.glob(WEIGHTS)]:
+            raise FileExistsError(f"{taken[0]} exists; choose a folder that holds no checkpoint")
+        checkpoint = _open(name_or_path, revision, plan, dtype, device)
+        with _reader(checkpoint, progress) as read:
+            weights = (weight for slot in checkpoint.sources for weight in read(slot).items())
+            writing.write(staged, checkpoint.config, weights, writing.SHARD_BYTES)
+        source = checkpoint.folder
+        generation = [Path(file.name) for file in source.glob(folders.GENERATION)]
+        writing.copy_files([*folders.tokenizer_files(source), *generation], source, staged)
+    return folder

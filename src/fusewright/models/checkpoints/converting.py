@@ -1,0 +1,94 @@
+"""From the pieces of a weight on disk to a dense or a packed tensor, a few rows at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright import moe
+from fusewright.formats import affine
+from fusewright.models.checkpoints.shards import Stored
+from fusewright.models.checkpoints.sources import Packing, Piece, Source
+
+CPU_RUN, GPU_RUN = 2**16, 2**24  # weights at a time: few enough for a CPU's cache, or enough to keep a GPU busy
+
+
+class Packed(NamedTuple):
+    """A packed weight as MLX stores it."""
+
+    weight: Tensor
+    scales: Tensor
+    biases: Tensor | None
+    packing: Packing
+
+    def arranged(self) -> moe.PackedWeight:
+        return moe.PackedWeight.from_mlx(self.weight, self.scales, self.biases, self.packing.bits, self.packing[1])
+
+
+def read_packed(source: Source, packing: Packing, device: torch.device) -> Packed:
+    def stacked(parts: list[Stored]) -> Tensor:
+        table = torch.empty((len(parts), *parts[0].shape), dtype=parts[0].dtype, device="cpu")
+        for part, place in zip(parts, table, strict=True):
+            part.read(place)
+        table = table.view(torch.int32) if table.dtype == torch.uint32 else table
+        return table.view(*source.shape[:-1], -1).to(device)
+
+    weight, scales = (stacked([getattr(piece, part) for piece in source.pieces]) for part in ("weight", "scales"))
+    biases = [piece.biases for piece in source.pieces if piece.biases is not None]
+    return Packed(weight, scales, stacked(biases) if biases else None, packing)
+
+
+def _run_length(columns: int, device: torch.device) -> int:
+    return max((CPU_RUN if device.type == "cpu" else GPU_RUN) // max(columns, 1), 1)
+
+
+def _rows(piece: Piece, rows: slice, device: torch.device) -> Tensor:
+    values = piece.weight[rows].read().to(device)
+    if piece.block is None or piece.scales is None:
+        return values
+    (height, width), (count, columns) = piece.block, values.shape
+    scales = piece.scales.read().float()[torch.arange(rows.start, rows.start + count, device="cpu") // height]
+    return values.float() * scales.to(device).repeat_interleave(width, 1)[:, :columns]
+
+
+def dense_runs(source: Source, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+    """Runs along the first axis of each piece."""
+    for piece in source.pieces:
+        length, *rest = piece.weight.shape
+        step = _run_length(math.prod(rest), device)
+        for first in range(0, length, step):
+            run = _rows(piece, slice(first, first + step), device).to(dtype)
+            if run.numel() and not torch.stack(run.aminmax()).isfinite().all():
+                raise ValueError(f"{piece.weight} holds a value that is NaN or infinite in {dtype}")
+            yield run
+
+
+def read_dense(source: Source, dtype: torch.dtype, device: torch.device) -> Tensor:
+    dense, filled = torch.empty(source.shape, dtype=dtype, device=device), 0
+    for run in dense_runs(source, dtype, device):
+        dense.view(-1)[filled : filled + run.numel()] = run.flatten()
+        filled += run.numel()
+    return dense
+
+
+def quantize(
+    runs: Iterable[Tensor], shape: tuple[int, ...], packing: Packing, dtype: torch.dtype, device: torch.device
+) -> Packed:
+    """`runs` are all the rows [count, columns] of a weight, in order."""
+    *outer, columns = shape
+    weight = torch.empty((*outer, columns * packing.bits // 32), dtype=torch.int32, device=device)
+    scales, biases = (weight.new_empty((*outer, columns // packing.group_size), dtype=dtype) for _ in range(2))
+    filled = 0
+    for run in runs:
+        codes, *factors = affine.encode(run, packing.bits, packing.group_size)
+        for out, part in zip((weight, scales, biases), (affine.pack(codes, packing.bits), *factors), strict=True):
+            out.flatten(0, -2)[filled : filled + len(run)] = part
+        filled += len(run)
+    return Packed(weight, scales, biases, packing)
+
+
+def quantize_tensor(dense: Tensor, packing: Packing) -> Packed:
+    runs = dense.flatten(0, -2).split(_run_length(dense.shape[-1], dense.device))
+    return quantize(runs, dense.shape, packing, dense.dtype, dense.device)

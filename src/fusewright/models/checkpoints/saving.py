@@ -1,0 +1,101 @@
+"""Saving a model that `load` or `build` made, also through its own `save_pretrained`."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.models.checkpoints import folders, layers, staging, writing
+from fusewright.models.checkpoints.converting import Packed
+from fusewright.models.checkpoints.shards import WEIGHTS, read_header
+from fusewright.models.checkpoints.skeleton import Skeleton
+from fusewright.models.checkpoints.sources import Packing
+from fusewright.runtime import checks
+
+# Other arguments of transformers' `save_pretrained` make no difference here; these would.
+FIXED_OPTIONS = dict(state_dict=None, variant=None, push_to_hub=False, distributed_checkpoint=False)
+
+
+def _names(model: Any) -> list[str]:
+    """Those of the model's weights. Raises for any that its config does not account for, rather than drop it."""
+    skeleton, names = Skeleton(model.config, model.dtype), []
+    for slot in skeleton.slots:
+        is_split = isinstance(model.get_submodule(slot.name.rpartition(".")[0]), layers.SplitLatent)
+        names += skeleton.architecture.latent_tables(slot.name, model.config) if is_split else [slot.name]
+    if extra := sorted(dict(model.named_parameters()).keys() - set(names)):
+        raise ValueError(f"{extra[0]} has no place in MLX's layout of {model.config.model_type}; save adapters apart")
+    return names
+
+
+def _weights(model: Any, names: list[str]) -> Iterator[tuple[str, Tensor | Packed]]:
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        if leaf == "weight" and hasattr(module, "packed"):
+            packed = module.packed
+            words, scales, biases = packed.to_mlx()
+            packing = Packing(packed.bits, packed.group_size, packed.mode)
+            yield name, Packed(words.view(torch.int32), scales, biases, packing)
+        else:
+            yield name, getattr(module, leaf)
+
+
+def _refuse_to_replace_original(folder: Path) -> None:
+    for file in folder.glob(WEIGHTS):
+        is_mlx = True
+        with contextlib.suppress(ValueError):  # a damaged file may go
+            is_mlx = read_header(file)[1]
+        if not is_mlx:
+            raise FileExistsError(f"{file} is not in MLX's layout, and saving would replace it; choose another folder")
+
+
+class SavedAsMlx:
+    """Goes ahead of transformers' class for a model."""
+
+    checkpoint_folder: Path | None = None  # where the tokenizer's files are
+
+    def save_pretrained(
+        self: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, *,
+        max_shard_size: int | str = writing.SHARD_BYTES, **options: object,
+    ) -> None:  # fmt: skip
+        """Writes a checkpoint that mlx-lm and `fusewright.models.load` open, with the tokenizer that came with it.
+
+        It replaces a checkpoint in MLX's layout that is there, and keeps all other files. An interruption leaves
+        either the old checkpoint or the new one.
+        """
+        from huggingface_hub.serialization._base import parse_size_to_int
+
+        for option, accepted in FIXED_OPTIONS.items():
+            if options.get(option, accepted) is not accepted:
+                raise ValueError(f"{option} is given; accepted for a model on packed weights: {accepted}")
+        shard_bytes = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
+        checks.integer("max_shard_size", shard_bytes, 1)
+        if not is_main_process:
+            return
+        folder, names, config = Path(save_directory).expanduser(), _names(self), copy.deepcopy(self.config)
+        config.dtype, config.architectures = self.dtype, [type(self).__name__]
+        with staging.staged(folder) as staged:
+            _refuse_to_replace_original(folder)
+            writing.write(staged, config, _weights(self, names), shard_bytes)
+            self.generation_config.to_json_file(staged / folders.GENERATION)
+            if (source := self.checkpoint_folder) is not None and not folders.tokenizer_files(folder):
+                writing.copy_files(folders.tokenizer_files(source), source, staged)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[attr-defined]
+
+
+@functools.cache
+def saved_as_mlx(stock: type) -> type:
+    """A subclass under the same name: transformers looks up what a model supports by its name and its module."""
+    return type(stock.__name__, (SavedAsMlx, stock), {"__module__": stock.__module__})
+
+
+def _blank(stock: type) -> Any:
+    return object.__new__(saved_as_mlx(stock))

@@ -1,0 +1,99 @@
+"""Writing weights, as they come, into shards in MLX's layout."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.models.checkpoints import configs
+from fusewright.models.checkpoints.architectures import architecture_of
+from fusewright.models.checkpoints.converting import Packed
+from fusewright.models.checkpoints.reading import EMBEDDING, HEAD
+from fusewright.models.checkpoints.shards import INDEX, SINGLE
+from fusewright.models.checkpoints.sources import PARTS, Packing
+from fusewright.models.checkpoints.staging import CONFIG
+
+SHARD_BYTES = 2 * 10**9
+Weights = Iterable[tuple[str, Tensor | Packed]]
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+class _Writer:
+    """Holds one shard in memory at a time."""
+
+    def __init__(self, folder: Path, shard_bytes: int) -> None:
+        self.folder, self.shard_bytes = folder, shard_bytes
+        self.held: dict[str, Tensor] = {}
+        self.shard_of: dict[str, int] = {}
+        self.shards = self.held_bytes = self.total_bytes = 0
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if self.held and self.held_bytes + tensor.nbytes > self.shard_bytes:
+            self._flush()
+        tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self.held[name] = tensor.view(torch.uint32) if tensor.dtype == torch.int32 else tensor
+        self.shard_of[name] = self.shards
+        self.held_bytes += tensor.nbytes
+        self.total_bytes += tensor.nbytes
+
+    def _flush(self) -> None:
+        from safetensors import SafetensorError
+        from safetensors.torch import save_file
+
+        try:
+            save_file(self.held, self.folder / str(self.shards), {"format": "mlx"})
+        except SafetensorError as error:
+            raise OSError(f"shard {self.shards + 1} could not be written in {self.folder.parent}: {error}") from error
+        self.held, self.held_bytes, self.shards = {}, 0, self.shards + 1
+
+    def finish(self, parameters: int) -> None:
+        self._flush()
+        count = self.shards
+        files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)] if count > 1 else [SINGLE]
+        metadata = dict(total_size=self.total_bytes, total_parameters=parameters)
+        listed = {name: files[shard] for name, shard in self.shard_of.items()}
+        _write_json(self.folder / INDEX, dict(metadata=metadata, weight_map=listed))
+        for shard, file in enumerate(files):
+            shutil.copymode(self.folder / INDEX, self.folder / str(shard))  # safetensors ignores the umask
+            (self.folder / str(shard)).rename(self.folder / file)
+
+
+def _with_head(weights: Weights) -> Iterator[tuple[str, Tensor | Packed]]:
+    for name, weight in weights:
+        yield name, weight
+        if name == f"{EMBEDDING}.weight":
+            yield f"{HEAD}.weight", weight
+
+
+def write(folder: Path, config: Any, weights: Weights, shard_bytes: int) -> None:
+    """Writes the shards, their index and the config into an empty folder. `weights` have the model's names."""
+    architecture, writer = architecture_of(config.model_type), _Writer(folder, shard_bytes)
+    packings: dict[str, Packing] = {}
+    sizes: dict[str, int] = {}
+    for name, weight in _with_head(weights) if config.tie_word_embeddings and not architecture.can_tie else weights:
+        stored = architecture.stored_name(name)
+        if isinstance(weight, Tensor):
+            sizes[stored] = weight.numel()
+            writer.add(stored, architecture.to_mlx(name, weight))
+            continue
+        path = stored.removesuffix(".weight")
+        packings[path], sizes[path] = weight.packing, math.prod(weight.scales.shape) * weight.packing.group_size
+        for part, tensor in zip(PARTS, (weight.weight, weight.scales, weight.biases), strict=True):
+            if tensor is not None:
+                writer.add(f"{path}.{part}", tensor)
+    writer.finish(sum(sizes.values()))
+    _write_json(folder / CONFIG, configs.stored_settings(config, packings, sizes))
+
+
+def copy_files(files: Iterable[Path], source: Path, folder: Path) -> None:
+    for file in files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / file, folder / file)
