@@ -45,7 +45,7 @@ def quantize(
         try:
             folder = api.quantize(
                 model, out, bits=bits, group_size=group_size, widths=_widths(width or []), device=device,
-                dtype=dtype and getattr(torch, dtype.value), revision=revision,
+                dtype=getattr(torch, dtype.value) if dtype else None, revision=revision,
             )  # fmt: skip
         except ModuleNotFoundError as error:
             raise ValueError(str(error)) from error

@@ -63,7 +63,7 @@ class Architecture:
             return dense - 1
         return dense.mT.contiguous() if name.endswith(CONVOLUTION) else dense
 
-    def latent_tables(self, name: str, config: Any) -> dict[str, tuple[int, int, int]]:
+    def latent_tables(self, name: str, config: Any) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the two tables that MLX makes of this weight, if it does."""
         if not (self.splits_latent and name.endswith(".kv_b_proj.weight")):
             return {}

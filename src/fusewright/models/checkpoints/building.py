@@ -25,5 +25,5 @@ def build(
 
 def complete(skeleton: Skeleton, fill: Callable[[Slot], Value], device: torch.device) -> Any:
     model = skeleton.filled(fill, device)
-    model.__class__ = saved_as_mlx(type(model))
+    model.__class__ = saved_as_mlx(model.__class__)
     return model

@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     packing: Packing
 
     def arranged(self) -> moe.PackedWeight:
-        return moe.PackedWeight.from_mlx(self.weight, self.scales, self.biases, self.packing.bits, self.packing[1])
+        return moe.PackedWeight.from_mlx(self.weight, self.scales, self.biases, bits=self.packing.bits)
 
 
 def read_packed(source: Source, packing: Packing, device: torch.device) -> Packed:

@@ -27,7 +27,7 @@ def _download(name: str, revision: str | None) -> Path:
     architecture_of(read_json(config).get("model_type"))  # before the large files
     with contextlib.suppress(LocalEntryNotFoundError):  # offline, what the cache holds may be enough
         patterns = [WEIGHTS, INDEX, GENERATION, *TOKENIZER]
-        hub.snapshot_download(name, revision=config.parent.name, allow_patterns=patterns)
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     return config.parent
 
 

@@ -1,6 +1,5 @@
 """An open checkpoint, which gives the weights of its model one at a time and quantises them on the way."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +69,9 @@ class Checkpoint:
                     f"{self.folder} is in FP8; give bits, or {DENSE} bits for dense weights twice as large"
                 )
             return {}
-        columns = {}
+        columns: dict[str, int] = {}
         for slot in self.sources:
-            if slot.packable and math.prod(slot.shape):
+            if slot.packable and 0 not in slot.shape:
                 shapes = self.architecture.latent_tables(slot.name, self.config) or {slot.name: slot.shape}
                 columns |= {name: shape[-1] for name, shape in shapes.items()}
         return widths.assign(columns, self.architecture)

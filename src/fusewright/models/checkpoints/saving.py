@@ -24,7 +24,8 @@ FIXED_OPTIONS = dict(state_dict=None, variant=None, push_to_hub=False, distribut
 
 def _names(model: Any) -> list[str]:
     """Those of the model's weights. Raises for any that its config does not account for, rather than drop it."""
-    skeleton, names = Skeleton(model.config, model.dtype), []
+    skeleton = Skeleton(model.config, model.dtype)
+    names: list[str] = []
     for slot in skeleton.slots:
         is_split = isinstance(model.get_submodule(slot.name.rpartition(".")[0]), layers.SplitLatent)
         names += skeleton.architecture.latent_tables(slot.name, model.config) if is_split else [slot.name]

@@ -17,11 +17,11 @@ WRITING, WRITTEN, LOCK = ".fusewright-writing", ".fusewright-written", ".fusewri
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path, blocking: bool) -> Iterator[None]:
     import filelock
 
     try:
-        held = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+        held = filelock.FileLock(folder / LOCK).acquire(blocking=blocking)
     except filelock.Timeout as error:
         raise BlockingIOError(f"another save is writing to {folder}") from error
     with held:
@@ -42,13 +42,18 @@ def _flush(path: Path) -> None:
 
 
 def _move_up(folder: Path) -> None:
-    """Can start again from any point."""
+    """Moves any committed files into place. It can start again from any point."""
     written = folder / WRITTEN
+    if not written.exists():
+        return
+    inside = [written, *written.rglob("*")]
+    if any(path.is_symlink() or path.is_dir() and (folder / path.name).is_symlink() for path in inside):
+        raise ValueError(f"{written} leads out of {folder} through a link, so its files were not moved")
     if (written / INDEX).exists():
         (folder / CONFIG).unlink(missing_ok=True)  # until it is back, no other program takes this for a checkpoint
         for stale in {file.name for file in folder.glob(WEIGHTS)} - set(listed_files(written).values()):
             (folder / stale).unlink()
-    for file in sorted(filter(Path.is_file, written.rglob("*")), key=lambda file: file.name == CONFIG):
+    for file in sorted(filter(Path.is_file, inside), key=lambda file: file.name == CONFIG):
         target = folder / file.relative_to(written)
         target.parent.mkdir(exist_ok=True)
         os.replace(file, target)
@@ -58,7 +63,7 @@ def _move_up(folder: Path) -> None:
 
 def recover(folder: Path) -> None:
     if (folder / WRITTEN).exists():
-        with _locked(folder):
+        with _locked(folder, blocking=True):
             _move_up(folder)
 
 
@@ -67,20 +72,22 @@ def staged(folder: Path) -> Iterator[Path]:
     """An empty folder, whose files replace the checkpoint in `folder` if the block ends well. Others stay."""
     is_new, writing = not folder.exists(), folder / WRITING
     folder.mkdir(parents=True, exist_ok=True)
-    recover(folder)
     try:
-        with _locked(folder):
+        with _locked(folder, blocking=False):
+            _move_up(folder)
+            shutil.rmtree(writing, ignore_errors=True)  # what a killed save left
             try:
-                shutil.rmtree(writing, ignore_errors=True)  # what a killed save left
                 writing.mkdir()
                 yield writing
                 for path in (*writing.rglob("*"), writing):
                     _flush(path)
                 os.replace(writing, folder / WRITTEN)
                 _flush(folder)
-            finally:
+                _move_up(folder)
+            except BaseException:
                 shutil.rmtree(writing, ignore_errors=True)
+                _move_up(folder)
+                raise
     finally:
-        recover(folder)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()

@@ -1,0 +1,113 @@
+"""Against mlx-lm: we run what it converts, and it runs what we save."""
+
+import json
+import zlib
+
+import pytest
+import torch
+
+from fusewright import models, moe
+
+EXACT = 1e-4  # fp32 on the same stored values
+
+
+def mixed(path, module):
+    """Another width and group for each module. Some stay dense, and some have null for a group or no mode."""
+    draw = zlib.crc32(path.encode())
+    if path.endswith("0.self_attn.o_proj"):
+        return False
+    if path.endswith("1.self_attn.o_proj"):
+        return dict(bits=4, group_size=32, mode="mxfp4")
+    groups = [size for size in (32, 64, 128) if module.weight.shape[-1] % size == 0]
+    return dict(bits=(2, 3, 4, 5, 6, 8)[draw % 6], group_size=[*groups, None][draw // 6 % (len(groups) + 1)])
+
+
+def packings(model):
+    return {(m.packed.bits, m.packed.group_size, m.packed.mode) for m in model.modules() if hasattr(m, "packed")}
+
+
+@pytest.fixture
+def convert(mlx_lm, original, tmp_path):
+    def run(model_type, **options):
+        mlx_lm.convert(str(original(model_type)), str(tmp_path / "mlx"), **{"quantize": True} | options)
+        return tmp_path / "mlx"
+
+    return run
+
+
+@pytest.fixture
+def agree(mlx_logits, logits, distance):
+    def check(folder):
+        model = models.load(folder, device="cpu", dtype=torch.float32)
+        assert distance(logits(model), mlx_logits(folder)) < EXACT
+        return model
+
+    return check
+
+
+@pytest.mark.parametrize("predicate", [None, mixed], ids=["4-bit", "mixed"])
+def test_what_mlx_lm_converted(model_type, predicate, convert, agree):
+    model = agree(convert(model_type, quant_predicate=predicate))
+    assert isinstance(model.get_input_embeddings(), moe.Embedding)
+    assert len(packings(model)) > 4 if predicate else (4, 64, "affine") in packings(model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3_moe", dict(q_mode="mxfp4")),
+        ("mixtral", dict(quant_predicate="mixed_3_6", dtype="float16")),
+        ("deepseek_v3", dict(q_group_size=128)),  # too wide for the keys' table and the experts' down
+        ("deepseek_v3", dict(quantize=False)),
+        ("qwen3_next", dict(quantize=False)),
+    ],
+)
+def test_other_conversions(model_type, options, convert, agree):
+    folder = convert(model_type, **options)
+    agree(folder)
+    assert models.load(folder, device="cpu").dtype == getattr(torch, options.get("dtype", "bfloat16"))
+
+
+@pytest.mark.parametrize("mode", ["mxfp8", "nvfp4"])
+def test_other_modes_raise_by_name(mode, convert):
+    with pytest.raises(ValueError, match=rf"model.safetensors: model.embed_tokens.weight .*{mode}"):
+        models.load(convert("llama", q_mode=mode))
+
+
+def test_saving_a_conversion_gives_back_its_tensors(model_type, convert, tmp_path):
+    from safetensors.torch import load_file
+
+    folder = convert(model_type, quant_predicate=mixed)
+    models.load(folder, device="cpu").save_pretrained(tmp_path / "saved")
+    theirs, ours = (load_file(place / "model.safetensors") for place in (folder, tmp_path / "saved"))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert ours[name].dtype == tensor.dtype and ours[name].tolist() == tensor.tolist(), name
+
+
+def test_mlx_lm_runs_what_we_quantised(model_type, original, agree, tmp_path):
+    model = models.load(original(model_type), bits=3, widths={"down_proj": 6, "layers.0": 5, "o_proj": 16})
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    assert {3, 5, 6} <= {bits for bits, _, _ in packings(agree(tmp_path))}
+
+
+def test_mlx_lm_runs_a_model_whose_config_transformers_5_wrote(model_type, make_checkpoint, agree, tmp_path):
+    """Such a config has other keys for RoPE and for the number of experts. DeepSeek has no tied head in mlx-lm."""
+    model = make_checkpoint(tmp_path / "new", model_type, rope_scaling=None, tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path / "new")
+    assert "rope_theta" not in json.loads((tmp_path / "new/config.json").read_text())
+    loaded = agree(models.quantize(tmp_path / "new", tmp_path / "out"))
+    assert loaded.config.rope_parameters["rope_theta"] == 500
+
+
+def test_experts_that_were_packed_one_by_one(convert, edited, agree):
+    """Early conversions of Mixtral did not stack them."""
+
+    def unstack(tensors):
+        for name in [name for name in tensors if "switch_mlp" in name]:
+            block, _, projection, part = name.rsplit(".", 3)
+            alias = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}[projection]
+            tensors |= {f"{block}.experts.{e}.{alias}.{part}": one for e, one in enumerate(tensors.pop(name))}
+
+    assert isinstance(agree(edited(convert("mixtral"), unstack)).model.layers[0].mlp.switch_mlp, moe.Experts)
