@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -184,7 +185,10 @@ def test_dropout_and_attention_weights_keep_the_stock_kernel(tiny, served):
 
     expected = run()
     models.patch(model)
-    with served(0):
+    with served(0, masks=0):
+        torch.testing.assert_close(run(), expected, atol=0, rtol=0)
+    model.config.attention_dropout = 0.0  # now only the layers know of it
+    with served(0, masks=1):
         torch.testing.assert_close(run(), expected, atol=0, rtol=0)
 
 
@@ -226,6 +230,9 @@ def test_a_whole_model_compiles_as_one_graph(tiny, served, checkpointed):
     models.patch(model)
     with served(1):
         same(compiled(TOKENS, **inputs).logits, expected)
+    if not checkpointed:
+        with ThreadPoolExecutor() as pool:  # the stock kernel, on a thread where no patched model has run yet
+            same(pool.submit(compiled, TOKENS, **inputs).result().logits, expected)
 
 
 def test_nothing_saved_names_our_implementation(tiny, tmp_path):

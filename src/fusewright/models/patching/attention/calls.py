@@ -23,25 +23,27 @@ ARGUMENTS = (
 class Call(NamedTuple):
     config: Any
     arguments: dict[str, Any]  # those of `ARGUMENTS` that are not None
+    training: bool
     overlays: bool  # whether the model may let blocks of tokens, such as an image's, see ahead
 
 
 class _Running(threading.local):
-    calls: tuple[Call, ...] = ()
+    def __init__(self) -> None:  # a default on the class would fail torch.compile's guards once it is assigned
+        self.calls: tuple[Call, ...] = ()
 
 
 _running = _Running()
 
 
 def current() -> Call:
-    return _running.calls[-1] if _running.calls else Call(None, {}, True)
+    return _running.calls[-1] if _running.calls else Call(None, {}, training=False, overlays=True)
 
 
 def _enter(names: tuple[str, ...], overlays: bool, model: nn.Module, positional: Any, named: Any) -> None:
     given, outer = {**dict(zip(names, positional, strict=False)), **named}, current()
     inherited = outer.arguments if outer.config is model.config else {}  # a head need not pass everything on
     arguments = {**inherited, **{name: given[name] for name in ARGUMENTS if given.get(name) is not None}}
-    _running.calls = (*_running.calls, Call(model.config, arguments, overlays))
+    _running.calls = (*_running.calls, Call(model.config, arguments, model.training, overlays))
 
 
 def _leave(model: nn.Module, positional: Any, output: Any) -> None:

@@ -12,7 +12,7 @@ from fusewright.models.patching.attention.packing import Packing, restricted
 
 
 class DeferredMask:
-    """Becomes an IntervalMask or the stock mask, once for all layers, when the first of them knows which it needs.
+    """One IntervalMask for all layers. The stock mask is deferred until a layer finds that it needs the stock kernel.
 
     To code that uses it as a tensor, it is the stock mask.
     """
@@ -24,13 +24,13 @@ class DeferredMask:
     ) -> None:
         if isinstance(request["q_offset"], torch.Tensor):  # a static cache advances it in place
             request = {**request, "q_offset": request["q_offset"].clone()}
-        self.name, self.request, self.packing, self.plain = name, request, packing, plain
+        self.name, self.request, self.packing = name, request, packing
         self.backend = backend  # the forced one: checkpointing runs layers again, on another thread
         self.causal = intervals.is_causal(request)
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
+        needless = plain and (not self.causal or request["q_length"] == request["kv_length"])
+        self.interval_mask = None if needless else intervals.build(request, packing)
         self.made: dict[Any, Any] = {}
-        if torch.compiler.is_compiling():
-            self.made["intervals"] = self._build()
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key in self.made:
@@ -40,14 +40,9 @@ class DeferredMask:
             self.made[key] = made
         return made
 
-    def _build(self) -> IntervalMask | None:
-        if self.plain and (not self.causal or self.shape[2] == self.shape[3]):
-            return None
-        return intervals.build(self.request, self.packing)
-
     def intervals(self, device: torch.device) -> IntervalMask | None:
         """None if `causal` says it all."""
-        mask = self._once("intervals", self._build)
+        mask = self.interval_mask
         return mask if mask is None or mask.device == device else self._once(device, lambda: mask.to(device))
 
     def stock(self, dense: bool = False) -> Any:

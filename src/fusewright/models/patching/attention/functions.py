@@ -15,6 +15,7 @@ from fusewright.models.patching.attention.deferred import DeferredMask
 from fusewright.runtime import backends, checks
 
 LEAST_QUERIES = TILE
+DROPOUTS = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"  # as configs name it
 SCORE_CHANGERS = "position_bias", "sinks", "indices", "block_indices"  # arguments that some models' attention takes
 
 _logger = logging.getLogger("fusewright.models")
@@ -25,23 +26,29 @@ def _explain(name: str, reason: str) -> None:
         _logger.debug("attention runs %s, because %s", name, reason)
 
 
-def _computed_in(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    cast = dtype in checks.FLOAT_DTYPES and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if cast else dtype
+def _dtype_obstacle(dtypes: list[torch.dtype], device: torch.device, forced: str | None) -> str | None:
+    if torch.is_autocast_enabled(device.type):
+        dtypes = [torch.get_autocast_dtype(device.type) if each in checks.FLOAT_DTYPES else each for each in dtypes]
+    fits = all([each == dtypes[0] for each in dtypes]) and (dtypes[0] in checks.HALF_DTYPES or forced == "reference")
+    return None if fits else "it is not in bf16 or fp16"
 
 
 def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | None) -> str | None:
+    """What shows before any layer runs, so that no IntervalMask is made in vain."""
+    device = torch.device(request["device"])
     if request["q_length"] == 1:
         return "it decodes one token"
     if call.arguments.get("output_attentions"):
         return "attention weights are asked for"
     if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
         return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
-    if forced is None and not devices.has_kernels(torch.device(request["device"])):
+    if forced is None and not devices.has_kernels(device):
         return "our kernels need a GPU and Triton"
     if forced is None and request["q_length"] < LEAST_QUERIES:
         return f"there are fewer than {LEAST_QUERIES} queries"
-    return None
+    if call.training and any([getattr(request.get("config"), name, 0) for name in DROPOUTS]):
+        return "it has dropout"
+    return _dtype_obstacle([request.get("dtype", torch.float32)], device, forced)
 
 
 def _narrow_values(config: Any) -> bool:
@@ -75,16 +82,13 @@ def _call_obstacle(
     for option in (*SCORE_CHANGERS, *(("softcap", "s_aux") if mask.name == "sdpa" else ())):
         if options.get(option) is not None:
             return f"it has {option}"
-    dtype, *others = (_computed_in(tensor.dtype, q.device) for tensor in (q, k, v))
-    if others != [dtype] * 2 or (dtype not in checks.HALF_DTYPES and mask.backend != "reference"):
-        return "it is not in bf16 or fp16"
     if any(tensor.shape[-1] % 8 or tensor.shape[-1] > MOST_DIM for tensor in (q, v)):
         return f"a head dim is not a multiple of 8 up to {MOST_DIM}"
     if q.dim() != 4 or (q.shape[0], 1, q.shape[2], k.shape[2]) != tuple(mask.shape):
         return "the layer's tokens are not the mask's"
     if mask.backend is None and not devices.has_kernels(q.device):
         return "this layer is not on a GPU"
-    return None
+    return _dtype_obstacle([q.dtype, k.dtype, v.dtype], q.device, mask.backend)
 
 
 def attend(
