@@ -86,7 +86,7 @@ def flash_attn_varlen_func(
     """As `flash_attn_func`, for sequences end to end: q is [tokens, H, D], and the LSE [H, tokens].
 
     The offsets are [sequences + 1], and the two maxima are unused. Each call prepares its mask anew; layers can share
-    one from `IntervalMask.from_cu_seqlens`.
+    one from `IntervalMask.from_cu_seqlens`. A NaN in one sequence can spoil its neighbours.
     """
     _refuse(dropout_p, alibi_slopes=alibi_slopes, block_table=block_table)
     checks.tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
