@@ -2,7 +2,7 @@
 
 import typer
 
-from fusewright.cli import bench, check, compile, info, quantize
+from fusewright.cli import bench, check, compile, generate, info, quantize
 
 app = typer.Typer(
     help="Check, time and compile fusewright's operators.",
@@ -16,3 +16,4 @@ app.command("report")(bench.report)
 app.command("compile")(compile.compile_kernels)
 app.command("info")(info.info)
 app.command("quantize")(quantize.quantize)
+app.command("generate")(generate.generate)

@@ -1,8 +1,19 @@
 """Whole models of transformers, which is an optional extra: `pip install "fusewright[models]"`."""
 
 from fusewright.models.checkpoints.api import load, quantize
+from fusewright.models.generation.api import Generation, generate
 from fusewright.models.patching.api import patch, unpatch
 from fusewright.models.patching.report import Report
 from fusewright.models.preferences import PreferenceCollator, answer_log_probs
 
-__all__ = ["PreferenceCollator", "Report", "answer_log_probs", "load", "patch", "quantize", "unpatch"]
+__all__ = [
+    "Generation",
+    "PreferenceCollator",
+    "Report",
+    "answer_log_probs",
+    "generate",
+    "load",
+    "patch",
+    "quantize",
+    "unpatch",
+]

@@ -1,0 +1,104 @@
+"""`fusewright generate`."""
+
+import sys
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from fusewright import models
+from fusewright.cli import common
+from fusewright.models.generation.sampling import Sampling
+from fusewright.models.latent.layers import FORMATS
+from fusewright.runtime import checks
+
+CACHE_HELP = "native, or for an MLA model fp8, fp8_block or mxfp4."
+
+
+class _Printer:
+    """Prints text as its tokens come. A token's text depends on the one before it, and may end inside a character."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._printed: list[int] = []  # the last piece only
+        self._waiting: list[int] = []
+
+    def _new_text(self) -> str:
+        before, after = (
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for tokens in (self._printed, self._printed + self._waiting)
+        )
+        return after[len(before) :]
+
+    def __call__(self, index: int, token: int) -> None:
+        self._waiting.append(token)
+        if (text := self._new_text()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            print(text, end="", flush=True)
+            self._printed, self._waiting = self._waiting, []
+
+    def finish(self) -> None:
+        print(self._new_text(), flush=True)
+
+
+def _tokenizer(name: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    from fusewright.models.checkpoints import folders
+
+    if not folders.tokenizer_files(folder := folders.find(name, revision)):
+        raise FileNotFoundError(f"{folder} holds no tokenizer, such as tokenizer.json")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    if not (chat and tokenizer.chat_template):
+        return tokenizer.encode(prompt)
+    turns = [dict(role="user", content=prompt)]
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def _peak_memory(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"Peak GPU memory: {torch.cuda.max_memory_allocated(device) / 2**30:.2f} GiB."
+    if sys.platform == "win32":
+        return ""
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30:.2f} GiB."
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")],
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text; - reads it from standard input.")],
+    bits: Annotated[int | None, typer.Option(help="Quantise dense weights as they are read, to 1 to 6 or 8.")] = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 512,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample from the fewest tokens that hold this probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    cache: Annotated[str, typer.Option(help=CACHE_HELP)] = "native",
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
+) -> None:
+    """Answer a prompt. The text goes to standard output as it comes, and the speed and memory to standard error."""
+    with common.user_errors():
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        checks.option("--cache", cache, FORMATS)
+        try:
+            tokenizer = _tokenizer(model, revision)
+        except ModuleNotFoundError as error:
+            raise ValueError(f'{error}: run `pip install "fusewright[models]"`') from error
+        ids = _encode(tokenizer, sys.stdin.read() if prompt == "-" else prompt, chat)
+        loaded, printer = models.load(model, bits=bits, device=device, revision=revision), _Printer(tokenizer)
+        ends = loaded.generation_config.eos_token_id
+        stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+        result = models.generate(
+            loaded, ids, max_new_tokens=max_new_tokens, stop_tokens=stops, cache=cache, on_token=printer,
+            **vars(sampling),
+        )  # fmt: skip
+    printer.finish()
+    speed = f", {1 / result.step_seconds:,.1f} tokens a second" if result.step_seconds else ""
+    reading = f"Prompt: {len(ids):,} tokens in {result.prefill_seconds:.2f} s."
+    typer.echo(f"\n{reading} Answer: {len(result.tokens[0]):,} tokens{speed}. {_peak_memory(loaded.device)}", err=True)

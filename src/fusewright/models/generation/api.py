@@ -1,0 +1,163 @@
+"""`generate`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.models.generation import replay, support
+from fusewright.models.generation.prompts import Prompts, unpadded
+from fusewright.models.generation.sampling import Sampler, Sampling
+from fusewright.models.latent import layers as latent
+from fusewright.runtime import checks
+
+CAPACITY_STEP = 256  # operators plan anew for each shape of a cache
+MOST_CACHED_TOKENS = 2**30
+
+
+@dataclass(frozen=True)
+class Generation:
+    """
+    Attributes:
+        tokens: for each prompt its new tokens, with the stop token if one came.
+        prefill_seconds: until the first token, with the making of the cache.
+        step_seconds: the mean of the steps after the first, which compiles and captures. None if there were none.
+        graphed: whether the steps were replays of a CUDA graph.
+        obstacle: why the steps ran the model's own forward, or None if they were fused.
+    """
+
+    tokens: list[list[int]]
+    prefill_seconds: float
+    step_seconds: float | None
+    graphed: bool
+    obstacle: str | None
+
+
+def _causal_model(model: Any) -> Any:
+    """PEFT's wrapper holds the model, with the adapters inside it."""
+    if hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
+        model = model.get_base_model()
+    is_causal = (
+        isinstance(model, nn.Module) and hasattr(type(model), "generate") and hasattr(type(model), "can_generate")
+    )
+    if not is_causal or model.config.is_encoder_decoder:
+        raise TypeError(f"model is a {type(model).__name__}; accepted: a causal language model of transformers")
+    return model
+
+
+def _stops(model: Any, given: int | Collection[int] | None) -> set[int]:
+    tokens = model.generation_config.eos_token_id if given is None else given
+    tokens = () if tokens is None else tokens if isinstance(tokens, Collection) else (tokens,)
+    for token in tokens:
+        checks.integer("a stop token", token, 0)
+    return set(map(int, tokens))
+
+
+def _check_length(config: Any, longest: int, new: int) -> None:
+    if most := getattr(config, "max_position_embeddings", None):
+        rope = getattr(config, "rope_parameters", None) or {}
+        most = max(most, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", most)))
+        if longest + new > most:
+            raise ValueError(
+                f"a prompt of {longest} tokens and max_new_tokens of {new} make {longest + new};"
+                f" accepted: up to {most}, the model's context"
+            )
+
+
+def make_decoder(model: Any, requests: int, tokens: int, cache: str, graph: bool) -> tuple[Any, bool, str | None]:
+    """An object with `prefill(prompts)` and `step(tokens)`, whether a graph may hold its step, and any obstacle."""
+    from fusewright.models.generation.forward import ForwardDecoder
+    from fusewright.models.generation.fused import FusedDecoder
+
+    capacity = tokens + -tokens % CAPACITY_STEP
+    checks.integer("the number of prompts times the tokens of the longest", requests * capacity, 1, MOST_CACHED_TOKENS)
+    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    obstacle = support.fusion_obstacle(model, like.dtype, tokens)
+    if cache != "native" and (obstacle or not any(map(latent.is_latent, model.modules()))):
+        raise ValueError(f"cache is {cache!r}; accepted for this model: 'native', since {obstacle or 'it has no MLA'}")
+    graph = graph and support.can_capture(model, obstacle is None)
+    if obstacle is None:
+        return FusedDecoder(model, requests, capacity, like, cache), graph, None
+    return ForwardDecoder(model, requests, capacity, like.device, graph), graph, obstacle
+
+
+@contextlib.contextmanager
+def _inference(model: Any) -> Iterator[None]:
+    device, training = model.device, [module for module in model.modules() if module.training]
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), on_device:
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def generate(
+    model: Any,
+    prompts: Prompts,
+    *,
+    max_new_tokens: int = 256,
+    attention_mask: Prompts | None = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    stop_tokens: int | Collection[int] | None = None,
+    cache: str = "native",
+    on_token: Callable[[int, int], object] | None = None,
+    graph: bool = True,
+) -> Generation:
+    """Continues each prompt. On a GPU, each step is one replay of a CUDA graph over a static cache.
+
+    Args:
+        model: a causal language model of transformers, fastest if it is from `load`. It is not changed.
+        prompts: token ids: [S], [B, S], or B lists or tensors of any lengths.
+        max_new_tokens: for each prompt. The cache for all of them is made first.
+        attention_mask: of the shape of `prompts`, with 0 for padding, which may be on either side.
+        temperature: 0 takes the likeliest token. The sampling settings of the model's config are not used.
+        top_k, top_p: sample from the k likeliest tokens, and of those from the fewest that hold this probability.
+        seed: makes sampling repeatable. With None, it draws from PyTorch's global generator.
+        stop_tokens: end a request. By default the model's `eos_token_id`; () for none.
+        cache: "native", or for an MLA model "fp8", "fp8_block" or "mxfp4".
+        on_token: called with the prompt's index and the token, as each arrives.
+        graph: False launches each step's kernels from Python.
+    """
+    began, model = time.perf_counter(), _causal_model(model)
+    config, sampling = model.config.get_text_config(), Sampling(temperature, top_k, top_p, seed)
+    checks.integer("max_new_tokens", max_new_tokens, 1)
+    checks.option("cache", cache, latent.FORMATS)
+    if on_token is not None and not callable(on_token):
+        raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
+    rows, stops = unpadded(prompts, attention_mask, config.vocab_size), _stops(model, stop_tokens)
+    _check_length(config, longest := max(map(len, rows)), max_new_tokens)
+
+    results: list[list[int]] = [[] for _ in rows]
+    running, times, device = list(range(len(rows))), [], model.device
+    with _inference(model):
+        graph = graph and device.type == "cuda" and max_new_tokens > 2
+        decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
+        choose = Sampler(sampling, len(rows), max_new_tokens, device)
+        tokens: Tensor = choose(decoder.prefill(rows))
+
+        def step() -> None:
+            tokens.copy_(choose(decoder.step(tokens)))
+
+        for chosen in replay.read_back(tokens, replay.Replayed(step, device) if graph else step, max_new_tokens):
+            times.append(time.perf_counter())
+            for index in running:
+                results[index].append(chosen[index])
+                if on_token is not None:
+                    on_token(index, chosen[index])
+            if not (running := [index for index in running if chosen[index] not in stops]):
+                break
+        if device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # queued steps still use the graph and the cache
+    step_seconds = (times[-1] - times[1]) / (len(times) - 2) if len(times) > 2 else None
+    return Generation(results, times[0] - began, step_seconds, graph, obstacle)

@@ -1,0 +1,52 @@
+"""Decoding through the model's own forward. Importing this needs transformers."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import StaticCache
+
+PREFILL_TOKENS = 4096  # in one forward
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """transformers has renamed it."""
+    parameters = inspect.signature(inspect.unwrap(type(model).forward)).parameters
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+
+
+class ForwardDecoder:
+    """Prompts are padded on the left. With `static`, a step is fit for a graph; otherwise the model makes its cache."""
+
+    def __init__(self, model: Any, requests: int, capacity: int, device: torch.device, static: bool) -> None:
+        self._model, self._static, self._keyword = model, static, cache_keyword(model)
+        self._cache = StaticCache(model.config, max_cache_len=capacity) if static else None
+        self._mask = torch.ones(requests, capacity, dtype=torch.bool, device=device)
+        self._positions = torch.zeros(requests, 1, dtype=torch.int64, device=device)
+        self._length = 0
+
+    def _forward(self, ids: Tensor, positions: Tensor, whole_mask: bool) -> Tensor:
+        self._length += ids.shape[1]
+        mask = self._mask if whole_mask else self._mask[:, : self._length]
+        out = self._model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1,
+            **{self._keyword: self._cache},
+        )  # fmt: skip
+        self._cache = out[self._keyword]
+        return out.logits[:, -1]
+
+    def prefill(self, prompts: Sequence[Tensor]) -> Tensor:
+        ids = pad_sequence(list(prompts), batch_first=True, padding_value=-1, padding_side="left").to(self._mask.device)
+        self._mask[:, : ids.shape[1]] = ids >= 0
+        positions, size = ((ids >= 0).cumsum(1) - 1).clamp(min=0), max(PREFILL_TOKENS // len(ids), 64)
+        self._positions.copy_(positions[:, -1:])
+        for chunk, some_positions in zip(ids.clamp(min=0).split(size, 1), positions.split(size, 1), strict=True):
+            logits = self._forward(chunk, some_positions, False)
+        return logits
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._positions += 1
+        return self._forward(tokens[:, None], self._positions, self._static)

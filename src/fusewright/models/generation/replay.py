@@ -1,0 +1,64 @@
+"""Repeating a step as a CUDA graph, and reading its tokens without making the GPU wait."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+LAG = 2  # steps that are queued beyond the one whose tokens the host waits for
+
+_one_capture_at_a_time = threading.Lock()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream that it has seen, so every capture takes the same one."""
+    return torch.cuda.Stream(device)
+
+
+class Replayed:
+    """Each call runs `step` once: the first as it is, which compiles its kernels, and the others as a graph."""
+
+    def __init__(self, step: Callable[[], object], device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        if self._graph is not None:
+            return self._graph.replay()
+        with _one_capture_at_a_time:
+            main, side, graph = torch.cuda.current_stream(), _side_stream(self._device), torch.cuda.CUDAGraph()
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                self._step()
+            main.wait_stream(side)
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                self._step()
+        self._graph = graph
+
+
+def read_back(tokens: Tensor, advance: Callable[[], None], count: int) -> Iterator[list[int]]:
+    """What `tokens` holds now and after each call of `advance`, `count` times in all."""
+    if not tokens.is_cuda:
+        for step in range(count):
+            if step:
+                advance()
+            yield tokens.tolist()
+        return
+
+    yield tokens.tolist()
+    ring = torch.empty(LAG + 1, len(tokens), dtype=tokens.dtype, device="cpu", pin_memory=True)
+    pending: deque[tuple[torch.cuda.Event, Tensor]] = deque()
+    for step in range(1, count):
+        advance()
+        copy, copied = ring[step % len(ring)], torch.cuda.Event()
+        copy.copy_(tokens, non_blocking=True)
+        copied.record()
+        pending.append((copied, copy))
+        while len(pending) > (LAG if 1 < step < count - 1 else 0):
+            copied, copy = pending.popleft()
+            copied.synchronize()
+            yield copy.tolist()

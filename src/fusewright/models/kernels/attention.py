@@ -1,0 +1,101 @@
+"""Grouped-query attention for one token of each request. Importing this needs Triton.
+
+A request's keys are cut into equal splits by its length on the GPU, so a captured graph stays balanced as it grows.
+The query heads of a group are the rows of one product. A second kernel merges the splits.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.target import Target
+
+MOST_SPLITS = 64
+
+
+@triton.jit(do_not_specialize=["capacity", "splits"])
+def attend_split(
+    q, keys, values, lengths, parts, lses, capacity, splits, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`scale` and `lses` are for powers of two. A split with no keys gives 0 and −inf."""
+    group, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    heads, live = group * GROUP + rows, (rows < GROUP)[:, None] & (columns < DIM)
+    keys, values = keys + group * capacity * DIM, values + group * capacity * DIM
+    await_inputs(OVERLAP)
+    admit_next_kernel(OVERLAP)
+
+    length = tl.minimum(tl.load(lengths + group // KV_HEADS), capacity).to(tl.int32)
+    queries = tl.load(q + heads[:, None] * DIM + columns, live, other=0.0)
+    span = tl.cdiv(length, splits * TILE) * TILE
+    end = tl.minimum(length, (split + 1) * span)
+    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, BLOCK], tl.float32)
+    for first in range(split * span, end, TILE):
+        tokens = first + tl.arange(0, TILE)
+        places, present = tokens.to(tl.int64)[:, None] * DIM + columns, (tokens < end)[:, None] & (columns < DIM)
+        some_keys, some_values = (
+            tl.load(keys + places, present, other=0.0),
+            tl.load(values + places, present, other=0.0),
+        )
+        scores = tl.where((tokens < end)[None, :], tl.dot(queries, tl.trans(some_keys)) * scale, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        sums = tl.dot(weights.to(some_values.dtype), some_values, sums * shrink[:, None])
+        peak, total = higher, total * shrink + tl.sum(weights, 1)
+
+    total, slots = tl.where(total == 0, 1.0, total), heads * splits + split
+    tl.store(parts + slots[:, None] * DIM + columns, sums / total[:, None], live)
+    tl.store(lses + slots, peak + tl.log2(total), rows < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts, lses, out, splits, SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
+    head, each = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slots = head * splits + each
+    await_inputs(OVERLAP)
+    admit_next_kernel(OVERLAP)
+
+    logs = tl.load(lses + slots, each < splits, other=float("-inf"))
+    found = tl.load(parts + slots * DIM + columns[None, :], (each < splits) & (columns < DIM)[None, :], other=0.0)
+    shares = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(found * shares, 0) / tl.sum(shares)
+    tl.store(out + head * DIM + columns, merged.to(out.dtype.element_ty), columns < DIM)
+
+
+def attend(
+    target: Target, q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float
+) -> Callable[..., Tensor]:
+    (requests, heads, dim), (_, kv_heads, capacity, _), overlap = q.shape, keys.shape, target.has_dependent_launch
+    group, block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
+    tile = 64 if block <= 128 and target.shared_bytes > 90_000 else 32
+    splits = max(1, min(MOST_SPLITS, triton.cdiv(capacity, tile), 2 * target.multiprocessors // (requests * kv_heads)))
+    split = Launch(
+        attend_split, q.device, (requests * kv_heads, splits), capacity, splits, scale * math.log2(math.e),
+        kv_heads, group, max(16, triton.next_power_of_2(group)), dim, block, tile, overlap,
+        num_warps=4, num_stages=3 if target.shared_bytes > 160_000 else 2, launch_pdl=overlap,
+    )  # fmt: skip
+    merge = Launch(
+        merge_splits, q.device, (requests * heads, triton.cdiv(dim, 32)), splits, MOST_SPLITS, dim, 32, overlap,
+        num_warps=1, launch_pdl=overlap,
+    )  # fmt: skip
+
+    def run(q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
+        parts = q.new_empty(requests, heads, splits, dim, dtype=torch.float32)
+        lses, out = parts.new_empty(requests, heads, splits), q.new_empty(requests, heads, dim)
+        split(q, keys, values, lengths, parts, lses)
+        merge(parts, lses, out)
+        return out
+
+    return run

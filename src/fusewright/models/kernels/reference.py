@@ -1,0 +1,43 @@
+"""The step's operators in plain PyTorch: the specification, and the CPU path. They round where transformers does."""
+
+import torch
+from torch import Tensor
+
+from fusewright.rope.reference import rotate
+
+
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return ((wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight).to(x.dtype)
+
+
+def add_norm(
+    residual: Tensor | None, update: Tensor, extra: Tensor | None, weight: Tensor, eps: float, multiplier: float
+) -> tuple[Tensor, Tensor]:
+    total = (update if extra is None else update + extra) * multiplier
+    total = total if residual is None else residual + total
+    return total, _normalize(total, weight, eps)
+
+
+def head_products(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    out.copy_(torch.einsum("thk,hnk->thn", x.float(), weight.float()))
+
+
+def rotate_append(
+    q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, keys: Tensor, values: Tensor,
+    positions: Tensor, cos_sin: Tensor, eps: float,
+) -> Tensor:  # fmt: skip
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        return rotate(x if weight is None else _normalize(x, weight, eps), positions, cos_sin, style="halves")
+
+    places = positions.long()[:, None, None, None].expand_as(k[:, :, None])
+    keys.scatter_(2, places, turned(k, k_weight)[:, :, None])
+    values.scatter_(2, places, v[:, :, None])
+    return turned(q, q_weight)
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float) -> Tensor:
+    unused = (torch.arange(keys.shape[2], device=q.device) >= lengths[:, None])[:, None, None]
+    scores = q.float().unflatten(1, (keys.shape[1], -1)) @ keys.float().mT * scale
+    weights = scores.masked_fill(unused, -torch.inf).softmax(-1)
+    return (weights @ values.float().masked_fill(unused.mT, 0)).flatten(1, 2).to(q.dtype)

@@ -1,0 +1,71 @@
+"""All that lies between a grouped-query layer's projections and its attention. Importing this needs Triton."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.models.kernels.norms import rounded
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.target import Target
+
+
+@triton.jit
+def _turn_head(source, weight, angles, target, stored, eps, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    live = columns < HALF
+    first = tl.load(source + columns, live, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF + columns, live, other=0.0).to(tl.float32)
+    cos, sin = tl.load(angles + columns, live), tl.load(angles + HALF + columns, live)
+    if weight is not None:
+        first_gains, second_gains = tl.load(weight + columns, live), tl.load(weight + HALF + columns, live)
+        factor = tl.rsqrt(tl.sum(first * first + second * second) * (0.5 / HALF) + eps)
+        first = rounded(rounded(first * factor, target) * first_gains.to(tl.float32), target)
+        second = rounded(rounded(second * factor, target) * second_gains.to(tl.float32), target)
+    tl.store(target + columns, (first * cos - second * sin).to(target.dtype.element_ty), live & stored)
+    tl.store(target + HALF + columns, (second * cos + first * sin).to(target.dtype.element_ty), live & stored)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def rotate_and_append(
+    q, k, v, q_weight, k_weight, keys, values, positions, cos_sin, out, q_stride, k_stride, v_stride, capacity, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One warp serves a query head, or a key head and its values."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs(OVERLAP)
+    admit_next_kernel(OVERLAP)
+
+    position = tl.load(positions + token).to(tl.int64)
+    inside = (position >= 0) & (position < capacity)
+    angles = cos_sin + tl.where(inside, position, 0) * DIM
+    if head < HEADS:
+        query = q + token * q_stride + head * DIM
+        _turn_head(query, q_weight, angles, out + (token * HEADS + head) * DIM, True, eps, DIM // 2, BLOCK // 2)
+    else:
+        kv_head, columns = head - HEADS, tl.arange(0, BLOCK)
+        place = ((token * KV_HEADS + kv_head) * capacity + position) * DIM
+        value = tl.load(v + token * v_stride + kv_head * DIM + columns, columns < DIM)
+        _turn_head(
+            k + token * k_stride + kv_head * DIM, k_weight, angles, keys + place, inside, eps, DIM // 2, BLOCK // 2
+        )
+        tl.store(values + place + columns, value, (columns < DIM) & inside)
+
+
+def rotate_append(target: Target, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Callable[..., Tensor]:
+    _, _, keys, *_, eps = others
+    (tokens, heads, dim), (_, kv_heads, capacity, _), overlap = q.shape, keys.shape, target.has_dependent_launch
+    launch = Launch(
+        rotate_and_append, q.device, (tokens, heads + kv_heads), q.stride(0), k.stride(0), v.stride(0), capacity, eps,
+        heads, kv_heads, dim, triton.next_power_of_2(dim), overlap, num_warps=1, launch_pdl=overlap,
+    )  # fmt: skip
+
+    def run(q: Tensor, *others: Tensor | None) -> Tensor:
+        out = q.new_empty(tokens, heads, dim)
+        launch(q, *others, out)
+        return out
+
+    return run

@@ -1,0 +1,1 @@
+"""transformers' MLA layers in absorbed form, for `generate` and for `patch`."""

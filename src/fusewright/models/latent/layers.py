@@ -1,0 +1,101 @@
+"""Which MLA layers are known, and their decode step."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusewright import mla, moe
+from fusewright.models import structure
+from fusewright.models.checkpoints.layers import SplitLatent
+from fusewright.models.kernels import api as kernels
+
+FORMATS = ("native", "fp8", "fp8_block", "mxfp4")
+MOST_LATENT, MOST_ROPE = 1024, 256  # of `mla.decode`
+PARTS = {
+    "q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"
+}  # fmt: skip
+# Parts do not show all that a forward does, such as scaling the latent. None: `config.rope_interleave` decides.
+ROPE_STYLES = {
+    "DeepseekV2Attention": "interleaved",
+    "DeepseekV3Attention": None,
+    "Glm4MoeLiteAttention": None,
+    "MiniCPM3Attention": "halves",
+    "YoutuAttention": None,
+}
+
+
+class Places(NamedTuple):
+    """Where each request's new token goes, and what it sees: tensors [B], as `mla`'s operators take them."""
+
+    slots: Tensor
+    lengths: Tensor
+    starts: Tensor | None
+    positions: Tensor  # rows of `cos_sin`
+    cos_sin: Tensor
+
+
+def is_latent(module: nn.Module) -> bool:
+    return "kv_a_proj_with_mqa" in module._modules and "kv_b_proj" in module._modules
+
+
+def parts_obstacle(layer: Any) -> str | None:
+    """The step reads the weights of two parts and does not call them. Adapters and hooks may come at any time."""
+    expansion, norm = layer.kv_b_proj, layer.kv_a_layernorm
+    is_dense = type(expansion) is nn.Linear and type(expansion.weight) is nn.Parameter
+    if not (is_dense or type(expansion) in (moe.Linear, SplitLatent)) or getattr(expansion, "bias", None) is not None:
+        return "its kv_b_proj has an adapter, a bias or weights of another library, which cannot be absorbed"
+    if not structure.is_plain_norm(norm):
+        return f"its kv_a_layernorm is a {type(norm).__name__}"
+    if structure.is_watched(expansion) or structure.is_watched(norm):
+        return "its kv_b_proj or kv_a_layernorm has a hook"
+    return None
+
+
+def obstacle(layer: Any) -> str | None:
+    """Why an MLA layer cannot run in absorbed form."""
+    if extras := sorted({name for name, _ in layer.named_children()} - PARTS):
+        return f"it also has {', '.join(extras)}"
+    if structure.stock_name(layer) not in ROPE_STYLES:
+        return f"{type(layer).__name__} is none of the layers whose forward is known: {', '.join(ROPE_STYLES)}"
+    if layer.kv_lora_rank > MOST_LATENT or not 0 < layer.qk_rope_head_dim <= MOST_ROPE:
+        return f"mla.decode takes up to {MOST_LATENT} latent columns, and 2 to {MOST_ROPE} with RoPE"
+    if layer.num_key_value_groups != 1:
+        return "its config has fewer KV heads than heads"
+    return parts_obstacle(layer)
+
+
+def rope_style(layer: Any) -> str:
+    """It also gives the order of the cached key's columns, which is that of the layer's own forward."""
+    fixed = ROPE_STYLES[str(structure.stock_name(layer))]
+    return fixed or ("interleaved_to_halves" if layer.config.rope_interleave else "halves")
+
+
+def empty_cache(
+    layer: Any, requests: int, capacity: int, format: str, dtype: torch.dtype, device: torch.device | str
+) -> mla.LatentCache:
+    shape = requests, capacity, layer.kv_lora_rank + layer.qk_rope_head_dim
+    return mla.LatentCache.empty(shape, format, device=device, latent_dim=layer.kv_lora_rank, dtype=dtype)
+
+
+def attend(
+    layer: Any, q: Tensor, compressed: Tensor, expansion: Tensor, cache: mla.LatentCache, places: Places
+) -> Tensor:
+    """Caches one token of each request, and returns the input of `o_proj` for it.
+
+    Args:
+        q, compressed: [B, ...], the outputs of the query's projection and of `kv_a_proj_with_mqa`.
+        expansion: the dense weight of `kv_b_proj`, in their dtype.
+    """
+    requests, heads, latent, plain = len(q), layer.num_heads, layer.kv_lora_rank, layer.qk_nope_head_dim
+    q, expansion, norm = q.unflatten(1, (heads, -1)), expansion.unflatten(0, (heads, -1)), layer.kv_a_layernorm
+    absorbed = q.new_empty(requests, heads, cache.width)
+    mla.rope_append(
+        cache, q[..., plain:], compressed[:, :latent], compressed[:, latent:], places.slots, places.positions,
+        places.cos_sin, style=rope_style(layer), norm_weight=norm.weight, eps=norm.variance_epsilon,
+        q_out=absorbed[..., latent:],
+    )  # fmt: skip
+    kernels.head_products(q[..., :plain], expansion[:, :plain].mT, absorbed[..., :latent])
+    mixed = mla.decode(absorbed[:, None], cache, places.lengths, sm_scale=layer.scaling, starts=places.starts)
+    out = q.new_empty(requests, heads, layer.v_head_dim)
+    return kernels.head_products(mixed[:, 0], expansion[:, plain:], out).flatten(1)
