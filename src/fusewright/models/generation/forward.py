@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import StaticCache
 
 PREFILL_TOKENS = 4096  # in one forward
+LEAST_CHUNK = 64  # tokens of each request, however many there are
 
 
 def cache_keyword(model: nn.Module) -> str:
@@ -41,7 +42,7 @@ class ForwardDecoder:
     def prefill(self, prompts: Sequence[Tensor]) -> Tensor:
         ids = pad_sequence(list(prompts), batch_first=True, padding_value=-1, padding_side="left").to(self._mask.device)
         self._mask[:, : ids.shape[1]] = ids >= 0
-        positions, size = ((ids >= 0).cumsum(1) - 1).clamp(min=0), max(PREFILL_TOKENS // len(ids), 64)
+        positions, size = ((ids >= 0).cumsum(1) - 1).clamp(min=0), max(PREFILL_TOKENS // len(ids), LEAST_CHUNK)
         self._positions.copy_(positions[:, -1:])
         for chunk, some_positions in zip(ids.clamp(min=0).split(size, 1), positions.split(size, 1), strict=True):
             logits = self._forward(chunk, some_positions, False)

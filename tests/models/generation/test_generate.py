@@ -1,0 +1,201 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fusewright import models
+from fusewright.cli import app
+from fusewright.cli.generate import _Printer
+from fusewright.models.generation.sampling import Sampler, Sampling
+
+
+@pytest.fixture
+def assert_greedy(prompts, own_logits):
+    """Each token must be the forward's likeliest, or tie with it within rounding."""
+
+    def check(model, result, count):
+        for prompt, tokens in zip(prompts, result.tokens, strict=True):
+            logits = own_logits(model, torch.cat([prompt, torch.tensor(tokens[:-1], dtype=torch.int64)]))[-count:]
+            shortfall = logits.amax(1) - logits[range(count), tokens]
+            assert len(tokens) == count and (shortfall <= 0.02 * logits.std(1)).all()
+
+    return check
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v2", "qwen3_next"])
+def test_greedy_tokens_are_the_models(tiny, prompts, assert_greedy, device, name):
+    model = tiny(name)
+    result = models.generate(model, prompts, max_new_tokens=7)
+    assert_greedy(model, result, 7)
+    assert result.graphed == (device.type == "cuda") and (result.obstacle is None) == (name != "qwen3_next")
+    assert result.prefill_seconds > 0 and result.step_seconds > 0
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_few_tokens_from_a_patched_model(tiny, prompts, assert_greedy, count):
+    models.patch(model := tiny("deepseek_v2", bits=None))
+    result = models.generate(model, prompts, max_new_tokens=count)
+    assert result.obstacle is None
+    assert_greedy(model, result, count)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_models_that_were_not_loaded_here(prompts, assert_greedy, device, name):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=96, hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=8)
+    config = transformers.AutoConfig.for_model(name, **sizes, initializer_range=0.2)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if name == "mixtral" else None)
+    result = models.generate(model.to(device).train(), prompts, max_new_tokens=4, stop_tokens=())
+    assert model.training and not result.graphed
+    assert_greedy(model.eval(), result, 4)
+
+
+def test_a_hook_is_called_at_every_step(tiny, prompts):
+    model, calls = tiny("llama", bits=None), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(None))
+    assert "hook" in models.generate(model, prompts, max_new_tokens=5).obstacle and len(calls) == 5
+
+
+def test_forms_of_prompts(tiny, prompts):
+    model = tiny("llama", bits=None)
+
+    def tokens(given, **options):
+        return models.generate(model, given, max_new_tokens=3, **options).tokens
+
+    expected = tokens(prompts)
+    assert tokens([prompt.tolist() for prompt in prompts]) == expected
+    for side in "left", "right":
+        ids = torch.nn.utils.rnn.pad_sequence(prompts, True, -100, side)
+        assert tokens(ids, attention_mask=ids >= 0) == expected
+    assert tokens(prompts[0]) == tokens(prompts[0].tolist()) == tokens(prompts[0][None].numpy())
+
+
+def test_stopping_and_streaming(tiny, prompts):
+    model, streamed = tiny("llama", bits=None), [[], [], []]
+    whole = models.generate(model, prompts, max_new_tokens=12).tokens
+    stops = model.generation_config.eos_token_id = [whole[0][2], whole[1][0], whole[2][5]]
+    result = models.generate(model, prompts, on_token=lambda index, token: streamed[index].append(token))
+    ends = [min(index for index, token in enumerate(tokens) if token in stops) for tokens in whole]
+    assert result.tokens == streamed == [tokens[: end + 1] for tokens, end in zip(whole, ends, strict=True)]
+    assert models.generate(model, prompts, max_new_tokens=12, stop_tokens=()).tokens == whole
+
+
+def test_a_seed_repeats_with_or_without_a_graph(tiny, prompts):
+    model = tiny("llama", bits=None)
+
+    def tokens(**options):
+        return models.generate(model, prompts, max_new_tokens=6, **dict(temperature=2.0, top_p=0.9) | options).tokens
+
+    assert tokens(seed=1) == tokens(seed=1, graph=False) != tokens(seed=2)
+    assert tokens(top_k=1) == tokens(temperature=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        (dict(temperature=1), [1, 4, 0, 2, 3]),
+        (dict(temperature=0.5), [1, 16, 0, 4, 9]),
+        (dict(temperature=1e-300), [0, 1, 0, 0, 0]),
+        (dict(temperature=1, top_k=3), [0, 4, 0, 2, 3]),
+        (dict(temperature=1, top_p=0.6), [0, 4, 0, 0, 3]),
+        (dict(temperature=1, top_k=2, top_p=0.5), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_samples_have_the_right_shares(device, options, shares):
+    choose = Sampler(Sampling(**options, seed=0), 10_000, 2, device)
+    logits = torch.tensor([1, 4, 0, 2, 3], device=device).log().repeat(10_000, 1)
+    first, second = choose(logits), choose(logits)
+    found, expected = (
+        torch.cat([first, second]).bincount(minlength=5).cpu() / 20_000,
+        torch.tensor(shares) / sum(shares),
+    )
+    assert torch.equal(found == 0, expected == 0) and (found - expected).abs().max() < 0.015
+    assert torch.equal(first, second) == (max(expected) == 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ("text", {}, "prompts is a str"),
+        (["text"], {}, "other than integers"),
+        ([], {}, r"prompts\[0\] is empty"),
+        ([[1], []], {}, r"prompts\[1\] is empty"),
+        ([1.5], {}, "has dtype"),
+        ([96], {}, "holds 96; accepted: 0 to 95"),
+        ([[[1]]], {}, "has shape"),
+        ([1, 2], dict(attention_mask=[1]), "attention_mask has rows"),
+        ([1], dict(max_new_tokens=0), "max_new_tokens is 0"),
+        ([1], dict(max_new_tokens=10**12), "up to 512, the model's context"),
+        ([1], dict(temperature=float("nan")), "temperature is nan"),
+        ([1], dict(top_p=0), "top_p is 0"),
+        ([1], dict(top_k=0), "top_k is 0"),
+        ([1], dict(stop_tokens=["."]), "a stop token is a str"),
+        ([1], dict(cache="int4"), "cache is 'int4'"),
+        ([1], dict(cache="fp8"), "it has no MLA"),
+        ([1], dict(on_token=[]), "on_token is a list"),
+    ],
+)
+def test_bad_input(tiny, given, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        models.generate(tiny("llama", bits=None, num_hidden_layers=1), given, **options)
+
+
+def test_a_model_must_be_causal(tiny):
+    for model in "a name", tiny("llama", bits=None).model:
+        with pytest.raises(TypeError, match="accepted: a causal language model"):
+            models.generate(model, [1])
+
+
+@pytest.fixture
+def byte_tokenizer():
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def test_streamed_text_keeps_characters_whole(byte_tokenizer, capsys):
+    printer = _Printer(byte_tokenizer)
+    for token in byte_tokenizer.encode("a 語\n🙂 , b"):
+        printer(0, token)
+    assert capsys.readouterr().out == "a 語\n🙂 , b"
+
+
+def test_the_command(tiny, byte_tokenizer, tmp_path):
+    def run(*options):
+        return CliRunner().invoke(app, ["generate", str(tmp_path), "-n", "5", "-p", "hi", *options])
+
+    tiny("llama", bits=None, vocab_size=256).save_pretrained(tmp_path)
+    assert "holds no tokenizer" in run().stderr
+    byte_tokenizer.chat_template = "<{{ messages[0].content }}>{% if add_generation_prompt %}:{% endif %}"
+    byte_tokenizer.save_pretrained(tmp_path)
+    result, model = run("--bits", "4"), models.load(tmp_path, bits=4)
+    (tokens,) = models.generate(model, byte_tokenizer.encode("<hi>:"), max_new_tokens=5).tokens
+    assert result.stdout == byte_tokenizer.decode(tokens).replace("\r\n", "\n") + "\n"
+    assert all(part in result.stderr for part in ("Prompt: 5 tokens", "tokens a second", "GiB"))
+    assert "Prompt: 2 tokens" in run("--no-chat").stderr
+    refused = run("--top-p", "2")
+    assert refused.exit_code == 2 and "top_p is 2" in refused.stderr
+
+
+def test_the_command_line_starts_without_transformers():
+    script = "import sys, fusewright.cli; assert 'transformers' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_benchmark(tmp_path):
+    pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "generation.py"))
+    script["main"].__globals__.update(NEW_TOKENS=dict(ours=3, stock=3), SKIPPED=1, PROFILED_STEPS=1)
+    options = f"--small --profile --row v2-lite-batch --json {tmp_path / 'out'}".split()
+    assert CliRunner().invoke(script["app"], options, catch_exceptions=False).exit_code == 0
+    row = json.loads((tmp_path / "out").read_text())["rows"]["v2-lite-batch"]
+    assert row["ours"]["logit_gap"] < row["ours"]["logit_gap_to_another_history"] / 4
+    assert row["ours"]["kernels"] and row["ours"]["milliseconds"] > 0 and row["stock"]["milliseconds"] > 0

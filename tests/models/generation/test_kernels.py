@@ -1,0 +1,76 @@
+"""The step's kernels, against fp64."""
+
+import pytest
+import torch
+
+from fusewright.harness import accuracy
+from fusewright.models.kernels import api as kernels
+
+pytestmark = pytest.mark.usefixtures("single_kernel_backend")
+
+
+@pytest.fixture
+def random(device):
+    return lambda *shape: torch.randn(shape).to(device, torch.bfloat16)
+
+
+def error(ours, exact):
+    return ((ours.double() - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
+
+
+def normalized(x, weight):
+    return x.double() * (x.double().square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight.double()
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_add_norm(random, whole):
+    update, weight = random(3, 400)[:, 8:328], random(320)
+    residual, extra = (random(3, 320), random(3, 320)) if whole else (None, None)
+    total, out = kernels.add_norm(residual, update, extra, weight, 0.1, 0.22)
+    assert torch.equal(total, residual + (update + extra) * 0.22 if whole else update * 0.22)
+    assert error(out, normalized(total, weight)) <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(2, 72, 96), (1, 3, 4200), (17, 72, 600)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_head_products(random, tokens, rows, columns, transposed):
+    x, weight = random(tokens, 3, columns + 8)[..., :columns], random(3, rows, columns)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    out = random(tokens, 3, rows + 8).fill_(torch.nan)
+    kernels.head_products(x, weight, out[..., :rows])
+    assert error(out[..., :rows], torch.einsum("thk,hnk->thn", x.double(), weight.double())) <= 5e-3
+    assert out[..., rows:].isnan().all()
+
+
+@pytest.mark.parametrize("normed", [True, False])
+def test_rotate_append(random, device, normed):
+    q, k, v = random(2, 7, 48).split([3, 2, 2], 1)
+    gains = (random(48), random(48)) if normed else (None, None)
+    keys, values = random(2, 2, 2, 16, 48).fill_(torch.nan)
+    angles, positions = torch.randn(16, 24, device=device), torch.tensor([15, 0], dtype=torch.int32, device=device)
+    out = kernels.rotate_append(
+        q, k, v, *gains, keys, values, positions, torch.cat([angles.cos(), angles.sin()], 1), 0.1
+    )
+    written = [0, 1], slice(None), positions.long()
+    for ours, x, weight in (out, q, gains[0]), (keys[written], k, gains[1]):
+        x = torch.complex(*(normalized(x, weight) if normed else x.double()).chunk(2, -1))
+        x = x * (1j * angles[positions, None]).exp()
+        assert error(ours, torch.cat([x.real, x.imag], -1)) <= accuracy.CHAIN
+    assert torch.equal(values[written], v)
+    assert keys.isfinite().sum() == values.isfinite().sum() == v.numel()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "group", "dim"), [([1, 64, 65, 300], 3, 80), ([257], 17, 32), ([2, 130] * 9, 1, 32)]
+)
+def test_attend(random, device, lengths, group, dim):
+    q, (keys, values) = 4 * random(len(lengths), 2 * group, dim), random(2, len(lengths), 2, 320, dim)
+    for index, length in enumerate(lengths):
+        keys[index, :, length:] = values[index, :, length:] = torch.nan
+    out = kernels.attend(q, keys, values, torch.tensor(lengths, dtype=torch.int32, device=device), 0.1)
+    for index, length in enumerate(lengths):
+        some_keys, some_values = (
+            each[index, :, :length].double().repeat_interleave(group, 0) for each in (keys, values)
+        )
+        exact = (0.1 * q[index, :, None].double() @ some_keys.mT).softmax(-1) @ some_values
+        assert error(out[index], exact[:, 0]) <= 5e-3

@@ -1,0 +1,122 @@
+"""Each decoder's logits, against the model's forward on the whole sequence."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusewright
+from fusewright.harness import accuracy
+from fusewright.models.generation import projections, replay
+from fusewright.models.generation.api import make_decoder
+
+STEPS = 3
+
+
+def recorded(step):
+    """A graph's stand-in on the CPU: it repeats the second call's operators, and refuses any that read a value."""
+    calls = []
+
+    def advance():
+        calls.append(step() if not calls else make_fx(step)() if len(calls) == 1 else calls[1]())
+        assert len(calls) != 2 or "lift_fresh" not in calls[1].code  # a tensor from the host
+
+    return advance
+
+
+@pytest.fixture
+def gap(prompts, own_logits, device):
+    """The worst relative error of any request's logits, after the prompt and after each step."""
+
+    @torch.no_grad()
+    def measure(model, cache="native", replays=False, fused=True):
+        decoder, capturable, obstacle = make_decoder(model, len(prompts), 32, cache, True)
+        assert (obstacle is None) == fused and (capturable or not replays)
+        following = torch.randint(96, (len(prompts), STEPS), device=device)
+        logits, tokens = decoder.prefill(prompts).clone(), following[:, 0].clone()
+        found = [logits.clone()]
+
+        def step():
+            logits.copy_(decoder.step(tokens))
+
+        advance = step if not replays else replay.Replayed(step, device) if device.type == "cuda" else recorded(step)
+        for column in following.T:
+            tokens.copy_(column)
+            advance()
+            found.append(logits.clone())
+        pairs = zip(prompts, following.cpu(), strict=True)
+        with fusewright.backend("reference"):
+            theirs = torch.stack([own_logits(model, torch.cat(pair))[-STEPS - 1 :] for pair in pairs], 1)
+        return ((torch.stack(found) - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max().item()
+
+    return measure
+
+
+def test_replayed_steps_of_every_architecture(tiny, gap, model_type):
+    assert gap(tiny(model_type), replays=True, fused=model_type != "qwen3_next") <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
+def test_on_dense_weights(tiny, gap, name):
+    assert gap(tiny(name, bits=None)) <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v2"])
+def test_on_the_portable_kernels(tiny, gap, prompts, name):
+    pytest.importorskip("triton")
+    del prompts[2:]
+    with fusewright.backend("portable"):
+        assert gap(tiny(name, bits=None, num_hidden_layers=1, first_k_dense_replace=1)) <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize(("cache", "most"), [("fp8", 0.15), ("fp8_block", 0.15), ("mxfp4", 0.6)])
+def test_a_quantised_cache_costs_only_its_rounding(tiny, gap, cache, most):
+    """e4m3 rounds by 3% and e2m1 by 12%, and each of two layers' softmaxes adds to that."""
+    assert accuracy.CHAIN < gap(tiny("deepseek_v2"), cache, replays=True) <= most
+
+
+def test_an_fp8_cache_takes_its_scale_from_the_prompt(tiny, gap):
+    model = tiny("deepseek_v2", bits=None)
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_layernorm.weight.data *= 1000
+        layer.self_attn.kv_b_proj.weight.data /= 1000
+    assert gap(model, "fp8") <= 0.15
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "qwen3_next"])
+def test_prefill_in_groups_and_chunks(tiny, gap, prompts, monkeypatch, name):
+    monkeypatch.setattr("fusewright.models.generation.forward.PREFILL_TOKENS", 6)
+    monkeypatch.setattr("fusewright.models.generation.forward.LEAST_CHUNK", 4)
+    prompts.insert(1, prompts[0][:3])
+    assert gap(tiny(name, bits=None), fused=name != "qwen3_next") <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize(
+    "changes", [dict(sliding_window=4), dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=100.0))]
+)
+def test_what_the_fused_step_lacks_takes_the_forward_with_no_graph(tiny, gap, changes):
+    model = tiny("mixtral", bits=None, **changes)
+    assert gap(model, fused=False) <= accuracy.CHAIN
+    assert not make_decoder(model, 1, 32, "native", True)[1]
+
+
+def test_an_adapter_on_a_projection_is_called(tiny, gap):
+    model = tiny("llama")
+    layer = model.model.layers[0]
+    layer.self_attn.v_proj = torch.nn.Sequential(layer.self_attn.v_proj, torch.nn.Tanh())
+    layer.mlp.up_proj = torch.nn.Sequential(layer.mlp.up_proj, torch.nn.Tanh())
+    assert gap(model) <= accuracy.CHAIN
+
+
+def test_launches_of_a_layer(tiny, prompts, device, monkeypatch):
+    def operators():
+        with torch.no_grad():
+            decoder = make_decoder(model, 3, 32, "native", False)[0]
+            decoder.prefill(prompts)
+            with fusewright.trace() as calls:
+                decoder.step(torch.ones(3, dtype=torch.int64, device=device))
+        return [call.operator.split(".")[1] for call in calls][1:-2]
+
+    model = tiny("llama", num_hidden_layers=1)
+    assert operators() == ["add_norm", "linear", "rotate_append", "attend", "linear", "add_norm", "experts"]
+    monkeypatch.setattr(projections, "MOST_COPIED_BYTES", 0)
+    assert operators().count("linear") == 4
