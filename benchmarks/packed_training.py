@@ -31,7 +31,7 @@ SMALL = dict(
     vocab_size=256,
 )  # fmt: skip
 DOCUMENTS, LOSS_ROWS = (32, 8, 2), 4096
-MOST_GRADIENT_GAP = 0.1  # between two bf16 runs through every layer; a wrong mask gives several times as much
+MOST_GRADIENT_GAP = 0.1  # between two bf16 runs through every layer
 
 app = typer.Typer(add_completion=False)
 
