@@ -109,7 +109,7 @@ HOPPER_TILINGS = {
         stored=(Tiling("wide", 64, 64, 2, 2, stores=True), Tiling("dq_product", 128, 64, 4, 4, kept_stages=2)),
     ),
 }
-CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)  # 128 rows leave no registers for the soft cap
+CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)
 
 
 def blocks(length: int, size: int = TILE) -> int:
@@ -178,7 +178,9 @@ def _backward(
         if round_heads := _stored_heads(shape, tilings.stored[0], target, room):
             return tilings.stored, round_heads
     keys, queries = tilings.recomputed
-    return (CAPPED_NARROW if shape.capped and keys.kernel == "narrow" else keys, queries), 0
+    if shape.capped and keys.kernel == "narrow":  # the soft cap takes the registers that these tilings leave
+        return (CAPPED_NARROW, replace(queries, late_wait=False)), 0
+    return (keys, queries), 0
 
 
 def _pass(tiling: Tiling, shape: Shape, stored_heads: int) -> Pass:
