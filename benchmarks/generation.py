@@ -11,7 +11,7 @@ import gc
 import json
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -176,7 +176,7 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     return figures | dict(experts_read_in_a_layer=sum(chosen) / len(chosen))
 
 
-def ours(row: Row, ids: Tensor, check: bool, profile: bool) -> dict[str, Any]:
+def ours(row: Row, ids: Tensor, check: bool, profile: bool) -> Iterator[dict[str, Any]]:
     model = packed_model(row, ids.device)
 
     def call(clock: Clock) -> None:
@@ -186,7 +186,9 @@ def ours(row: Row, ids: Tensor, check: bool, profile: bool) -> dict[str, Any]:
         )  # fmt: skip
         assert result.obstacle is None and result.graphed == ids.is_cuda, result.obstacle
 
-    return timed(call, ids.device) | (examine(model, row, ids, profile) if check or profile else {})
+    yield timed(call, ids.device)
+    if check or profile:
+        yield examine(model, row, ids, profile)
 
 
 def stock(row: Row, ids: Tensor, contender: str) -> dict[str, Any]:
@@ -255,11 +257,13 @@ def main(
         for each in contender or ("ours", "stock"):
             torch.manual_seed(0)
             ids = torch.randint(1, case.sizes["vocab_size"], (case.batch, case.context), device=device)
+            figures: dict[str, Any] = {}
             try:
-                figures = ours(case, ids, check, profile) if each == "ours" else stock(case, ids, each)
+                for some in ours(case, ids, check, profile) if each == "ours" else [stock(case, ids, each)]:
+                    figures |= some
             except Exception as error:
                 traceback.print_exc()
-                figures = dict(error=f"{type(error).__name__}: {error}"[:300])
+                figures |= dict(error=f"{type(error).__name__}: {error}"[:300])
             if each != "compiled" and ("error" in figures or not figures.get("logit_gap", 0) <= MOST_GAP):
                 failed.append(f"{name} {each}")
             show(name, each, figures)

@@ -1,11 +1,13 @@
 """The kinds of layer that `patch` knows."""
 
-from fusewright.models.patching import attention_layers, triangle_layers
+from fusewright.models.latent.layers import FORMATS, is_latent
+from fusewright.models.patching import attention_layers, latent_layers, triangle_layers
 from fusewright.models.patching.kind import Kind
 from fusewright.trimul.call import PRECISIONS
 
 KINDS: tuple[Kind, ...] = (
     Kind("attention", attention_layers.matches, attention_layers.obstacle, attention_layers.apply),
+    Kind("MLA decode", is_latent, latent_layers.obstacle, latent_layers.apply, options={"mla_cache": FORMATS}),
     Kind(
         "triangle multiplication",
         triangle_layers.is_update,

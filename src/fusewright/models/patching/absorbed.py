@@ -1,0 +1,159 @@
+"""The forward of a patched MLA layer. Importing this needs transformers.
+
+It puts a `LatentHistory` in the layer's place in a dynamic cache. The stock forward can use that too, so each call
+takes the absorbed form only if that is right for it.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from fusewright.models import structure
+from fusewright.models.checkpoints.layers import dense_weight
+from fusewright.models.latent import layers
+from fusewright.models.latent.history import LatentHistory
+from fusewright.models.patching import devices
+from fusewright.runtime import backends, checks
+
+STATE, STEP = "_fusewright_absorbed", "_fusewright_step"
+
+_logger = logging.getLogger("fusewright.models")
+
+
+class State:
+    """What a layer keeps between calls."""
+
+    def __init__(self, layer: Any, format: str) -> None:
+        self.format = format
+        self.parameters = tuple(inspect.signature(inspect.unwrap(type(layer).forward)).parameters)[1:]
+        self._unpacked: tuple[Tensor, object, Tensor] | None = None
+
+    def expansion(self, projection: Any, dtype: torch.dtype) -> Tensor:
+        """The dense weight of `kv_b_proj`. A packed one is unpacked again only when it has changed."""
+        if not hasattr(projection, "packed"):
+            return dense_weight(projection, dtype)
+        codes = projection.codes
+        version = dtype, None if codes.is_inference() else codes._version
+        if self._unpacked is None or self._unpacked[0] is not codes or self._unpacked[1] != version:
+            self._unpacked = codes, version, dense_weight(projection, dtype)
+        return self._unpacked[2]
+
+
+class _Step(NamedTuple):
+    """What the first layer of a forward works out for the others. It is kept on the cache."""
+
+    mask: object
+    embeddings: object
+    sizes: tuple[object, ...]
+    places: layers.Places | None
+
+
+def _history(layer: Any, cache: Any, hidden: Tensor, format: str) -> LatentHistory | str:
+    """The layer's part of the cache, which is taken over with any tokens that it holds; or why it cannot be."""
+    held, index = getattr(cache, "layers", None), layer.layer_idx
+    if held is None or getattr(cache, "offloading", False) or "Paged" in type(cache).__name__:
+        return f"the cache is an offloaded or paged {type(cache).__name__}"
+    if index == len(held) and cache.layer_class_to_replicate is DynamicLayer:
+        held.append(DynamicLayer())
+    old = held[index] if index < len(held) else None
+    if isinstance(old, LatentHistory):
+        return old
+    if type(old) is not DynamicLayer:
+        return f"the cache's layers are of {type(old).__name__}"
+    if hidden.dtype not in checks.HALF_DTYPES or torch.is_autocast_enabled(hidden.device.type):
+        return "the model is not in bf16 or fp16, or runs under autocast"
+    if torch.is_grad_enabled() or layer.training:
+        return "the model is training, or gradients are on"
+    history = LatentHistory(layers.empty_cache(layer, 0, 0, format, hidden.dtype, hidden.device), hidden.dtype)
+    if old.get_seq_length():
+        history.update(old.keys, old.values)  # type: ignore[arg-type]
+    held[index] = history
+    return history
+
+
+def _starts(mask: Any, requests: int, length: int) -> Tensor | bool:
+    """Where each request begins; True if all do at 0; False if the mask is not left padding. It waits for the GPU."""
+    if mask is None:
+        return True
+    if type(mask) is not Tensor or mask.shape not in ((requests, 1, 1, length), (requests, length)):
+        return False
+    seen = mask.reshape(requests, length)
+    if seen.is_floating_point():
+        if mask.dim() == 2:
+            return False
+        hidden, seen = seen <= torch.finfo(seen.dtype).min, seen == 0
+    else:
+        hidden, seen = seen == 0, seen != 0
+    starts = hidden.sum(1, dtype=torch.int32)
+    is_suffix = seen == (torch.arange(length, device=mask.device) >= starts[:, None])
+    return starts if is_suffix.all() & seen[:, -1].all() else False
+
+
+def _places(cache: Any, history: LatentHistory, mask: Any, embeddings: Any) -> layers.Places | None:
+    (requests, capacity, _), length, device = history.rows.shape, history.length + 1, history.device
+    step, sizes = vars(cache).get(STEP), (requests, capacity, length, device)
+    if step is not None and step.mask is mask and step.embeddings is embeddings and step.sizes == sizes:
+        return step.places
+    starts, places = _starts(mask, requests, length), None
+    if starts is not False:
+        rows = torch.arange(requests, device=device)
+        lengths = torch.full((requests,), length, dtype=torch.int32, device=device)
+        cos_sin = structure.angle_table(embeddings).to(device)  # a row for each request, or one for all
+        padding = None if starts is True else starts.to(device)
+        places = layers.Places(rows * capacity + (length - 1), lengths, padding, rows % len(cos_sin), cos_sin)
+    vars(cache)[STEP] = _Step(mask, embeddings, sizes, places)
+    return places
+
+
+def _step_obstacle(layer: Any, hidden: Tensor, history: LatentHistory, given: dict[str, Any]) -> str | None:
+    if torch.is_grad_enabled() or layer.training:
+        return "the model is training, or gradients are on"
+    if hidden.dtype != history.dtype or torch.is_autocast_enabled(hidden.device.type):
+        return "its dtype is not the cache's"
+    if given.get("output_attentions") or layer.config.output_attentions:
+        return "attention weights are asked for"
+    if history.calibrates:
+        return "the cache is empty"
+    return layers.parts_obstacle(layer)
+
+
+def _decode(layer: Any, cache: Any, history: LatentHistory, given: dict[str, Any]) -> Tensor | str:
+    hidden = given["hidden_states"]
+    if reason := _step_obstacle(layer, hidden, history, given):
+        return reason
+    history.reserve(len(hidden), 1)
+    if (places := _places(cache, history, given.get("attention_mask"), given["position_embeddings"])) is None:
+        return "its mask is not left padding"
+    q = (
+        layer.q_proj(hidden)
+        if layer.q_lora_rank is None
+        else layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden)))
+    )
+    expansion = vars(layer)[STATE].expansion(layer.kv_b_proj, hidden.dtype)
+    out = layers.attend(layer, q[:, 0], layer.kv_a_proj_with_mqa(hidden)[:, 0], expansion, history.rows, places)
+    history.length += 1
+    return layer.o_proj(out[:, None])
+
+
+def forward(layer: Any, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    state = vars(layer)[STATE]
+    given = {**dict(zip(state.parameters, arguments, strict=False)), **named}
+    cache, hidden = given.get("cache", given.get("past_key_values")), given["hidden_states"]
+    is_wanted = state.format != "native" or devices.has_kernels(hidden.device)
+    if cache is None or torch.compiler.is_compiling() or not (is_wanted or backends.forced()):
+        return stock(*arguments, **named)
+    history = _history(layer, cache, hidden, state.format)
+    outcome: object = history
+    if isinstance(history, str):
+        if state.format != "native" and not (torch.is_grad_enabled() or layer.training):
+            raise ValueError(f"mla_cache is {state.format!r}; accepted here: 'native', since {history}")
+    elif hidden.shape[1] == 1 and isinstance(outcome := _decode(layer, cache, history, given), Tensor):
+        return outcome, None
+    if isinstance(outcome, str):
+        _logger.debug("MLA runs its stock forward, because %s", outcome)
+    return stock(*arguments, **named)

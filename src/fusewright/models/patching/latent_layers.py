@@ -1,0 +1,26 @@
+"""Finds transformers' MLA layers, and makes them decode in absorbed form."""
+
+import torch
+
+from fusewright.models.latent import layers
+from fusewright.models.patching import edits
+from fusewright.models.patching.kind import Site
+
+
+def obstacle(site: Site) -> str | None:
+    if reason := layers.obstacle(site.module):
+        return reason
+    if str(site.module.config._attn_implementation).endswith("flex_attention"):
+        return "padding cannot be read from FlexAttention's masks; set sdpa first"
+    try:
+        layers.empty_cache(site.module, 0, 0, site.options["mla_cache"], torch.bfloat16, "meta")
+    except ValueError as error:
+        return f"its widths do not fit the cache's format: {error}"
+    return None
+
+
+def apply(site: Site) -> None:
+    from fusewright.models.patching import absorbed
+
+    edits.assign(site.module, absorbed.STATE, absorbed.State(site.module, site.options["mla_cache"]))
+    edits.wrap(site.module, "forward", absorbed.forward)
