@@ -42,6 +42,10 @@ def measure(name: str, bits: int, windows: torch.Tensor) -> dict[str, float]:
     return dict(bits=bits, bytes=size, bits_per_weight=8 * size / count, perplexity=score)
 
 
+def table_row(row: dict[str, float]) -> str:
+    return f"| {row['bits']} | {row['bytes'] / 2**20:,.0f} | {row['bits_per_weight']:.2f} | {row['perplexity']:,.2f} |"
+
+
 def main(
     model: str = MODEL,
     bits: Annotated[list[int] | None, typer.Option(help="May be repeated. Default: 16, 8, 6, 4, 3 and 2.")] = None,
@@ -61,9 +65,7 @@ def main(
     typer.echo("| Bits | Size, MiB | Bits a weight | Perplexity |\n|---|---|---|---|")
     for width in bits or WIDTHS:
         rows.append(row := measure(model, width, ids[: windows * length].view(windows, length)))
-        typer.echo(
-            f"| {width} | {row['bytes'] / 2**20:,.0f} | {row['bits_per_weight']:.2f} | {row['perplexity']:,.2f} |"
-        )
+        typer.echo(table_row(row))
         if out:
             out.write_text(json.dumps(record, indent=2) + "\n")
 

@@ -164,8 +164,8 @@ def test_an_untidy_folder_opens(sharded, original, logits):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(files, "gone")}))
     (folder / "consolidated.safetensors").write_bytes(b"not read")
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 5], "temperature": 0.6}')
-    model = models.load(str(folder), bits=4)
-    assert torch.equal(logits(model), logits(models.load(original("llama"), bits=4)))
+    model = models.load(str(folder), bits=4, device="cpu")
+    assert torch.equal(logits(model), logits(models.load(original("llama"), bits=4, device="cpu")))
     model.save_pretrained(folder / "out")
     assert models.load(folder / "out").generation_config.eos_token_id == [2, 5]
 

@@ -42,6 +42,12 @@ def test_copies_pickles_and_state_dicts(model_type, original, logits, tmp_path):
         assert torch.equal(logits(models.load(tmp_path, device="cpu")), expected)
 
 
+def test_a_cast_changes_the_activations_only(original, logits, tmp_path):
+    folder = models.quantize(original("granitemoe"), tmp_path)
+    cast = models.load(folder, device="cpu").to(torch.float32)
+    assert torch.equal(logits(cast), logits(models.load(folder, device="cpu", dtype=torch.float32)))
+
+
 def test_a_dropped_model_is_freed_at_once(original):
     model = models.load(original("granitemoe"), bits=4)
     codes = weakref.ref(blocks(model)[0].switch_mlp.up_proj.codes)

@@ -28,11 +28,12 @@ def same_weights(one, other):
 
 
 def test_without_bits_it_is_the_stock_model(model_type, original, transformers, logits, distance, ids):
-    model, theirs = models.load(original(model_type), dtype=torch.float32), stock(transformers, original(model_type))
+    model = models.load(original(model_type), device="cpu", dtype=torch.float32)
+    theirs = stock(transformers, original(model_type))
     assert isinstance(model, type(theirs)) and not bits_of(model) and not model.training
     assert distance(logits(model), logits(theirs)) < 1e-4
     options = dict(max_new_tokens=3, min_new_tokens=3, do_sample=False)
-    assert model.generate(ids.to(model.device), **options).tolist() == theirs.generate(ids, **options).tolist()
+    assert model.generate(ids, **options).tolist() == theirs.generate(ids, **options).tolist()
 
 
 def test_with_bits_it_is_the_stock_model_on_rounded_weights(

@@ -31,12 +31,12 @@ def test_saving_over_its_own_checkpoint_keeps_other_files(model, logits, tmp_pat
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     for name in ("notes.txt", "tokenizer.json"):
         (tmp_path / name).write_text("mine")
-    model = models.load(tmp_path)
+    model = models.load(tmp_path, device="cpu")
     model.model.norm.weight.data *= 2
     model.save_pretrained(tmp_path)
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == (tmp_path / "tokenizer.json").read_text() == "mine"
-    assert torch.equal(logits(models.load(tmp_path)), logits(model))
+    assert torch.equal(logits(models.load(tmp_path, device="cpu")), logits(model))
 
 
 def test_an_original_is_never_replaced(model, original, edited):
