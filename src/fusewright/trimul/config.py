@@ -51,6 +51,8 @@ class Buffers:
     plane_slots: int
     out_slots: int
     weight_slots: int = 0  # of a ring that the weights pass through; 0 if they all stay in shared memory
+    weight_step: int = 1  # blocks that share a barrier of that ring
+    prefetch: bool = True
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from fusewright.trimul import config
 # The scalars. Each of the first four turns the product with its matrix into a true value; the last is for t as stored.
 A_GATE_UNIT, GATE_UNIT, OUT_UNIT, OUT_EPS = (tl.constexpr(place) for place in (0, 2, 3, 4))
 SCALARS = 8
+PITCH = tl.constexpr(config.ALIGNMENT)
 
 
 class Widths(NamedTuple):

@@ -11,7 +11,7 @@ import triton.language as tl
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
-from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, SCALARS, Packed, Widths, locate
+from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, PITCH, SCALARS, Packed, Widths, locate
 from fusewright.trimul.weights import Weights
 
 ROWS = tl.constexpr(4)  # of a matrix, or of the mask, that a program takes at a time
@@ -153,12 +153,14 @@ def trimul_pack(
                 lines = (at.row * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
                 columns = (at.column + tl.arange(0, MASK_COLUMNS))[None, :].to(tl.int64)
                 inside, batch = (lines < length) & (columns < length), at.batch.to(tl.int64)
+                pitch = tl.cdiv(length, PITCH) * PITCH
                 found = tl.load(mask + batch * batch_step + lines * row_step + columns * column_step, inside, 0)
                 found = found.to(tl.float32)
                 if MEASURE:  # a NaN or an infinity spoils its own results, and must leave the scale alone
                     largest = tl.maximum(largest, tl.where(tl.abs(found) < float("inf"), tl.abs(found), 0.0))
                 else:
-                    tl.store(packed_mask + (batch * length + lines) * length + columns, found * mask_scale, inside)
+                    target = packed_mask + (batch * length + lines) * pitch + columns
+                    tl.store(target, found * mask_scale, (lines < length) & (columns < pitch))
             if MEASURE:
                 tl.store(bounds + program, tl.max(largest))
 
@@ -176,6 +178,7 @@ class Packer:
         self._widths, self._inner, self._device = Widths.of(shape), inner, device
         pieces = shape.batch * config.blocks(shape.length, ROWS.value) * config.blocks(shape.length, MASK_COLUMNS.value)
         self._fixed, self._overlap = (shape.length, pieces, out_eps, self._widths.wrapped()), overlap
+        self._mask_shape = shape.batch, shape.length, shape.planes[3]
         self._mask_programs, self._launches = min(pieces, MOST_MASK_PROGRAMS), list[Launch]()
 
     def _bind(self, masked: bool) -> list[Launch]:
@@ -187,7 +190,7 @@ class Packer:
         ]
 
     def __call__(self, weights: Weights, mask: torch.Tensor | None) -> tuple[Packed, torch.Tensor | None]:
-        """Also gives the mask [batch, N, N] in fp32, contiguous, and scaled."""
+        """Also gives the mask [batch, N, N] in fp32, scaled, and with its rows padded as those of a plane are."""
         widths, device = self._widths, self._device
         self._launches = self._launches or self._bind(mask is not None)
         packed = Packed(
@@ -198,7 +201,7 @@ class Packer:
         bounds = packed.vectors.new_empty(MOST_PROGRAMS.value) if self._inner == torch.float16 else None
         if mask is not None and mask.is_floating_point() and mask.itemsize == 1:
             mask = mask.float()  # not every GPU converts FP8
-        packed_mask = None if mask is None else packed.vectors.new_empty(mask.shape)
+        packed_mask = None if mask is None else packed.vectors.new_empty(self._mask_shape)
         tensors, strides = contiguous(weights), (0, 0, 0) if mask is None else mask.stride()
         for launch in self._launches:
             launch(tensors, packed, bounds, mask, packed_mask, *strides)

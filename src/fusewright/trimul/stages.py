@@ -48,7 +48,7 @@ class Stages:
         """Gives a and b, stacked, and any stash for `finish`. `mask` is the whole packed mask."""
         if mask is not None and first_row:
             checks.integer("first_row", first_row, 0, self.shape.length - self.shape.rows)
-            mask = mask[:, first_row:]
+            mask = mask.flatten(0, 1)[first_row:]
         planes = pair.new_empty((2, *self.shape.planes), dtype=self._options.inner)
         stash = self._new_output(pair) if self._stash else None
         self._kernels.project(packed, in_place(pair), mask, planes.flatten(0, 1), stash, 0)

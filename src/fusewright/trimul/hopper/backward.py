@@ -22,7 +22,7 @@ from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.hopper import traffic
 from fusewright.trimul.hopper.arithmetic import pinned, standardise, start_moments, statistics_of, tanh
-from fusewright.trimul.hopper.project import load_mask
+from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.traffic import BLOCK
 
 WIDTH = gl.constexpr(config.FUSED_BACKWARD_WIDTH)
@@ -39,13 +39,6 @@ ROWS = gl.constexpr(
         [64, 128],
     )
 )
-
-
-class Sizes(NamedTuple):
-    mask: Any
-    masked: Any
-    rows: Any
-    length: Any
 
 
 class Normed(NamedTuple):
@@ -91,10 +84,10 @@ def _store_sums(target, d_weights, d_bias):
     gl.store(target + WIDTH * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(1, BY_CHANNEL)), d_bias)
 
 
-@gluon.jit(do_not_specialize=["mask", "masked", "rows", "length", "tiles", "padded_rows", "across"])
+@gluon.jit(do_not_specialize=["masked", "length", "tiles", "padded_rows", "across"])
 def trimul_undo(
-    pair, upstream, t, d_t, carried, d_pair, value_weights, gate_weights, value_bias, gate_bias, partials, mask, masked,
-    rows, length, tiles, padded_rows, across, eps, t_eps,
+    pair, upstream, t, d_t, carried, d_pair, value_weights, gate_weights, factors, value_bias, gate_bias, partials,
+    masked, length, tiles, padded_rows, across, eps, t_eps,
 ):  # fmt: skip
     """With `t`, it undoes the last stage; otherwise one side of the first. `carried` is added to the pair's gradient.
 
@@ -106,7 +99,7 @@ def trimul_undo(
         u, d_values = _make_normed(t), traffic.allocate(t, 1)
     else:
         u, d_values = x, traffic.allocate(upstream, 1)
-        factors = gl.allocate_shared_memory(gl.float32, [BLOCK], plain_layout(1))
+        mask = make_mask(factors, masked, length)
     d_logits = gl.allocate_shared_memory(gl.bfloat16, [1, WIDTH, BLOCK], tile_layout(64))
     weights = gl.allocate_shared_memory(gl.bfloat16, [2, WIDTH, WIDTH], tile_layout(128))
     outbox, loaded = traffic.allocate(d_pair, 1), make_barriers(1, 1).index(0)
@@ -132,8 +125,7 @@ def trimul_undo(
         gl.zeros([WIDTH, WIDTH], gl.float32, WEIGHTS),
     )
     if not LAST:
-        sizes = Sizes(mask, masked, rows, length)
-        own_factors = load_mask(sizes, traffic.tile_at(walk, 0), gl.SliceLayout(1, ROWS))
+        request_mask(mask, walk, gl.to_tensor(0))
     mbarrier.wait(loaded, 0)
 
     for lap in range(walk.rounds):
@@ -141,8 +133,6 @@ def trimul_undo(
         _normalise(x, walk, lap, eps, False)
         if LAST:
             _normalise(u, walk, lap, t_eps, True)
-        else:
-            factors.store(own_factors)
         fence_async_shared()
         tma.store_wait(0)  # the last tile's results leave through `outbox` and `d_values`
         barrier()
@@ -156,7 +146,7 @@ def trimul_undo(
         gate = 0.5 * tanh(0.5 * warpgroup_mma_wait(1, deps=[logits]) + half_gate_bias[:, None]) + 0.5
         gradient = gradient.to(gl.float32) * gate
         if not LAST:
-            gradient *= factors.load(gl.SliceLayout(0, BY_CHANNEL))[None, :]
+            gradient *= read_mask(mask, lap, gl.SliceLayout(0, BY_CHANNEL))[None, :]  # padding has no gradient anyway
         d_bias = pinned(d_bias + gl.sum(gradient, 1))
         traffic.matrix(d_values, 0).store(gradient.to(gl.bfloat16))
         gradient = (gradient - gradient * gate) * (warpgroup_mma_wait(0, deps=[values]) + bias[:, None])
@@ -167,28 +157,24 @@ def trimul_undo(
 
         first, second = traffic.matrix(d_values, zero), d_logits.index(zero)
         d_u = _start(first.permute((1, 0)), weights.index(zero), BY_PAIR)
-        if LAST:
-            pending = warpgroup_mma(first, u.rows.index(zero), d_weights, is_async=True)
-            d_x = _start(second.permute((1, 0)), weights.index(zero + 1), BY_PAIR)
-        else:
+        if not LAST:
             d_x = warpgroup_mma(second.permute((1, 0)), weights.index(zero + 1), d_u, is_async=True)
-            pending = warpgroup_mma(first, u.rows.index(zero), d_weights, is_async=True)
+        pending = warpgroup_mma(first, u.rows.index(zero), d_weights, is_async=True)
         pending_gate = warpgroup_mma(second, x.rows.index(zero), d_gate_weights, is_async=True)
         if LAST:
-            d_u, d_weights = warpgroup_mma_wait(2, deps=[d_u, pending])
-            d_u = _undo_norm(d_u, u)
+            d_u = pinned(_undo_norm(warpgroup_mma_wait(2, deps=[d_u]), u).to(gl.bfloat16))
+            d_x = _start(second.permute((1, 0)), weights.index(zero + 1), BY_PAIR)  # no sooner, for want of registers
+            d_weights, d_gate_weights = warpgroup_mma_wait(1, deps=[pending, pending_gate])
             barrier()  # both warpgroups have finished with `d_values`
             traffic.send(d_t, d_values, 0, d_u, tile, 0, True)
-        else:  # here, because a fence waits for loads, and the next one is furthest off
-            own_factors = load_mask(sizes, traffic.tile_at(walk, lap + 1), gl.SliceLayout(1, ROWS))
-        d_x = _undo_norm(warpgroup_mma_wait(1 if LAST else 2, deps=[d_x]), x)
+        else:
+            request_mask(mask, walk, lap + 1)
+        d_x = _undo_norm(warpgroup_mma_wait(0 if LAST else 2, deps=[d_x]), x)
         if carried is not None:
             mbarrier.wait(landed, lap & 1)
             d_x += traffic.matrix(outbox, 0).load(BY_PAIR).to(gl.float32)
         traffic.send(d_pair, outbox, 0, d_x, tile, 0, False)
-        if LAST:
-            d_gate_weights = warpgroup_mma_wait(0, deps=[pending_gate])
-        else:
+        if not LAST:
             d_weights, d_gate_weights = warpgroup_mma_wait(0, deps=[pending, pending_gate])
 
     partials += gl.program_id(0) * (2 * (WIDTH + 1) * WIDTH)

@@ -27,30 +27,29 @@ OPERAND = gl.constexpr(gl.DotOperandLayout(0, product_layout(64), 2))
 
 
 @gluon.jit
-def make_feed(DTYPE: gl.constexpr, BLOCKS: gl.constexpr, SLOTS: gl.constexpr):
-    if SLOTS == 0:
-        ring = Ring(make_barriers(1, 1), ())
+def make_feed(DTYPE: gl.constexpr, BLOCKS: gl.constexpr, SPEC: gl.constexpr):
+    if SPEC.weight_slots == 0:
+        full, free = make_barriers(1, 1), ()
     else:
-        ring = make_ring(SLOTS, 1, 2)
-    return (
-        gl.allocate_shared_memory(DTYPE, [BLOCKS if SLOTS == 0 else SLOTS, BLOCK, BLOCK], tile_layout(64)),
-        ring.full,
-        ring.free,
-    )
+        full, free = make_ring(SPEC.weight_slots // SPEC.weight_step, 1, 2)
+    SLOTS: gl.constexpr = BLOCKS if SPEC.weight_slots == 0 else SPEC.weight_slots
+    return gl.allocate_shared_memory(DTYPE, [SLOTS, BLOCK, BLOCK], tile_layout(64)), full, free
 
 
 @gluon.jit
 def supply(feed, turn, source, row, DEPTH: gl.constexpr, STREAMED: gl.constexpr):
     """Sends the blocks of one product, and gives the next turn."""
     slots, ring = feed[0], Ring(feed[1], feed[2])
-    for part in gl.static_range(DEPTH):
+    STEP: gl.constexpr = slots.shape[0] // ring.full.shape[0] if STREAMED else DEPTH
+    for first in gl.static_range(0, DEPTH, STEP):
         if STREAMED:
-            slot = reserve(ring, turn + part)
-            full = ring.full.index(slot)
-            mbarrier.expect(full, source.block_type.nbytes)
+            place = reserve(ring, (turn + first) // STEP)
+            slot, full = place * STEP, ring.full.index(place)
+            mbarrier.expect(full, STEP * source.block_type.nbytes)
         else:
-            slot, full = turn + part, ring.full.index(0)
-        copy_tile(source, [row, part * BLOCK], full, slots.index(slot))
+            slot, full = turn, ring.full.index(0)
+        for part in gl.static_range(STEP):
+            copy_tile(source, [row, (first + part) * BLOCK], full, slots.index(slot + part))
     return turn + DEPTH
 
 
@@ -75,19 +74,21 @@ def first_turn(feed, turn, STREAMED: gl.constexpr):
 def start_product(operands, feed, turn, STREAMED: gl.constexpr):
     """`operands` has a block for each 64 channels. A streamed product has ended when this returns."""
     slots, ring = feed[0], Ring(feed[1], feed[2])
-    sums = gl.zeros([BLOCK, BLOCK], gl.float32, SUMS)
+    STEP: gl.constexpr = slots.shape[0] // ring.full.shape[0] if STREAMED else len(operands)
+    sums, slot = gl.zeros([BLOCK, BLOCK], gl.float32, SUMS), turn
     if STREAMED:  # where a loop goes round the ring exactly, every slot's addresses would be hoisted out, and spilled
-        turn = pinned(turn)
+        turn = pinned(turn // STEP)
     for part in gl.static_range(len(operands)):
-        if STREAMED:
-            slot = acquire(ring, turn + part)
-        else:
-            slot = turn + part
-        sums = warpgroup_mma(operands[part], slots.index(slot).permute((1, 0)), sums, use_acc=part > 0, is_async=True)
-        if STREAMED and part > 0:
-            warpgroup_mma_wait(1, deps=[operands[part - 1]])
-            release(ring, previous)  # noqa: F821
-        previous = slot
+        if STREAMED and part % STEP == 0:
+            place = acquire(ring, turn + part // STEP)
+            slot = place * STEP
+        weights = slots.index(slot + part % STEP).permute((1, 0))
+        sums = warpgroup_mma(operands[part], weights, sums, use_acc=part > 0, is_async=True)
+        if STREAMED and (part + 1) % STEP == 0:
+            if part >= STEP:
+                warpgroup_mma_wait(STEP, deps=[operands[part - STEP]])
+                release(ring, previous)  # noqa: F821
+            previous = place
     if STREAMED:
         sums = warpgroup_mma_wait(0, deps=[sums, operands[len(operands) - 1]])[0]
         release(ring, previous)

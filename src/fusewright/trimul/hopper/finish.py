@@ -140,7 +140,7 @@ def finish_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.
 def trimul_finish(source, t, out, inner, outer, vectors, tiles, rows, across, eps, W: gl.constexpr, SPEC: gl.constexpr):
     GATE_ROWS: gl.constexpr = 0 if SPEC.stash else W.outer_row - W.gate_row
     BLOCKS: gl.constexpr = (GATE_ROWS + W.padded_hidden) // BLOCK * (W.padded_dim // BLOCK)
-    feed, own = make_feed(outer.dtype, BLOCKS, SPEC.weight_slots), ()
+    feed, own = make_feed(outer.dtype, BLOCKS, SPEC), ()
     for _ in gl.static_range(SPEC.groups):
         landed = make_barriers(1, 1) if SPEC.residual else ()
         inboxes = traffic.make_inbox(source, SPEC.pair_slots), traffic.make_inbox(t, SPEC.plane_slots)

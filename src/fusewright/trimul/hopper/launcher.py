@@ -17,7 +17,7 @@ from fusewright.trimul.hopper.roles import Spec
 from fusewright.trimul.layout import Packed, Widths, in_place, steps
 
 TILE_LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
-WEIGHT_LAYOUT = gl.NVMMASharedLayout(128, 16)
+WEIGHT_LAYOUT, MASK_LAYOUT = gl.NVMMASharedLayout(128, 16), gl.NVMMASharedLayout(0, 32, rank=1)
 
 
 def _pairs(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
@@ -40,9 +40,10 @@ def _walk(shape: config.Shape, rows: int) -> tuple[int, int, int]:
     return shape.batch * rows * across, rows, across
 
 
-def _mask(mask: torch.Tensor | None, packed: Packed) -> tuple[torch.Tensor, int]:
+def _mask(mask: torch.Tensor | None, packed: Packed) -> Any:
     """Any fp32 tensor stands for an absent mask, so that one compiled kernel serves both cases."""
-    return (packed.vectors, 0) if mask is None else (mask, 1)
+    source = packed.vectors if mask is None else mask
+    return TensorDescriptor(source, [source.numel()], [1], [BLOCK], MASK_LAYOUT)
 
 
 class Forward:
@@ -74,8 +75,8 @@ class Forward:
         side: int,
     ) -> None:
         maps = _pairs(pair), _planes(planes), None if stash is None else self._stashed(stash, packed)
-        factors, masked = _mask(mask, packed)
-        self._project(*maps, _weights(packed.inner), packed.vectors, factors, side, masked)
+        masked = int(mask is not None)
+        self._project(*maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, masked, side)
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
         source = self._stashed(out, packed) if self._stash else _pairs(pair)
@@ -88,7 +89,7 @@ class FusedPasses:
     ) -> None:
         walk, self._widths, self._residual = _walk(shape, shape.planes[2]), Widths.of(shape), shape.residual
         self._programs = min(walk[0], chosen.multiprocessors)
-        fixed = shape.rows, shape.length, *walk, *eps
+        fixed = shape.length, *walk, *eps
         self._last, self._side = (
             Launch(backward.trimul_undo, device, (self._programs,), *fixed, num_warps=8, launch_pdl=True)
             for _ in range(2)
@@ -107,7 +108,8 @@ class FusedPasses:
     ) -> None:
         matrices, biases = self._parts(packed, rows)
         partials = packed.vectors.new_empty((self._programs, 2, WIDTH + 1, WIDTH))
-        launch(*maps, *(_weights(matrix, WIDTH) for matrix in matrices), *biases, partials, *_mask(mask, packed))
+        maps = *maps, *(_weights(matrix, WIDTH) for matrix in matrices), _mask(mask, packed)
+        launch(*maps, *biases, partials, int(mask is not None))
         self._add(partials, *self._parts(d_packed, rows))
 
     def undo_finish(

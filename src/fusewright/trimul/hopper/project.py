@@ -11,6 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from fusewright.runtime.hopper import prefetch
+from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
 from fusewright.trimul.hopper.arithmetic import tanh
@@ -35,9 +37,8 @@ class Call(NamedTuple):
     stash: Any
     inner: Any
     vectors: Any
-    mask: Any
+    pair_start: Any
     first_side: Any
-    masked: Any
     batch: Any
     rows: Any
     length: Any
@@ -48,12 +49,15 @@ class Call(NamedTuple):
 
 
 @gluon.jit
-def load_mask(call, tile, LAYOUT: gl.constexpr):
-    """Of a tile's pairs, from the packed mask. Pairs outside the tensor get 0."""
-    columns = tile.column + gl.arange(0, BLOCK, LAYOUT)
-    inside = (columns < call.length) & (tile.row < call.rows)
-    line = (tile.batch.to(gl.int64) * call.length + tile.row) * call.length
-    return gl.load(call.mask + line + columns, inside & (call.masked != 0), inside.to(gl.float32))
+def _prefetch(call, tile, W: gl.constexpr, SPEC: gl.constexpr):
+    """Brings into L2 the channels that the pair's slots have no room for yet."""
+    FIRST: gl.constexpr = SPEC.pair_slots * BLOCK
+    if FIRST < W.dim and SPEC.prefetch:
+        SIZE: gl.constexpr = (W.dim - FIRST) * call.pair.dtype.primitive_bitwidth // 8
+        places, strides = gl.arange(0, 2 * BLOCK, gl.BlockedLayout([1], [32], [4], [0])), call.pair.strides
+        start = call.pair_start + tile.batch * strides[0] + tile.row * strides[1] + FIRST
+        wanted = (places & 1 == 0) & (tile.column + (places >> 1) < call.length) & (tile.row < call.rows)
+        prefetch(start + (tile.column + (places >> 1)) * strides[2], SIZE, wanted)
 
 
 @gluon.jit
@@ -81,21 +85,25 @@ def supply_role(call, feed, W: gl.constexpr, SPEC: gl.constexpr):
 def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.constexpr):
     DEPTH: gl.constexpr = W.padded_dim // BLOCK
     STREAMED: gl.constexpr = SPEC.weight_slots > 0
-    inbox, outbox = own
+    inbox, outbox, mask = own
     walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, GROUP, SPEC.groups, STREAMED)
     traffic.fill(inbox, walk, DEPTH, False)
+    request_mask(mask, walk, gl.to_tensor(0))
     if GROUP == 0 and not STREAMED:
         expect_all(feed)
         _supply_round(call, feed, gl.to_tensor(0), W, SPEC)
     scalars, turn, sent = call.vectors + W.scalars, 0, 0
-    halves = load_mask(call, traffic.tile_at(walk, 0), gl.SliceLayout(1, SUMS))
     for lap in range(walk.rounds):
-        tile, factors = traffic.tile_at(walk, lap), (0.5 * halves)[:, None]
+        tile, factors = traffic.tile_at(walk, lap), read_mask(mask, lap, gl.SliceLayout(1, SUMS))
+        inside = (tile.column + gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS)) < call.length) & (tile.row < call.rows)
+        factors = gl.where(inside, 0.5 * factors, 0.0)[:, None]
         x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype, 0)
-        halves = load_mask(call, traffic.tile_at(walk, lap + 1), gl.SliceLayout(1, SUMS))
+        request_mask(mask, walk, lap + 1)
         turn = first_turn(feed, turn, STREAMED)
         for side in range(SPEC.sides):
             unit = gl.load(scalars + A_GATE_UNIT + call.first_side + side)
+            if side == SPEC.sides - 1:
+                _prefetch(call, traffic.tile_at(walk, lap + 1), W, SPEC)
             target = Tile(tile.batch + side * call.batch, tile.row, tile.column)
             for channel in range(0, W.padded_hidden, BLOCK):
                 row = (call.first_side + side) * (2 * W.padded_hidden) + channel
@@ -117,19 +125,19 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=Call._fields[5:])
+@gluon.jit(do_not_specialize=["masked", *Call._fields[6:]])
 def trimul_project(
-    pair, planes, stash, inner, vectors, mask, first_side, masked, batch, rows, length, tiles, padded_rows, across, eps,
-    W: gl.constexpr, SPEC: gl.constexpr,
+    pair, planes, stash, inner, mask, vectors, pair_start, masked, first_side, batch, rows, length, tiles, padded_rows,
+    across, eps, W: gl.constexpr, SPEC: gl.constexpr,
 ):  # fmt: skip
     call = Call(
-        pair, planes, stash, inner, vectors, mask, first_side, masked, batch, rows, length, tiles, padded_rows, across,
-        eps,
+        pair, planes, stash, inner, vectors, pair_start, first_side, batch, rows, length, tiles, padded_rows, across, eps
     )  # fmt: skip
     BLOCKS: gl.constexpr = (2 * SPEC.sides + SPEC.stash) * (W.padded_hidden // BLOCK) * (W.padded_dim // BLOCK)
-    feed, own = make_feed(inner.dtype, BLOCKS, SPEC.weight_slots), ()
+    feed, own = make_feed(inner.dtype, BLOCKS, SPEC), ()
     for _ in gl.static_range(SPEC.groups):
-        own += ((traffic.make_inbox(pair, SPEC.pair_slots), traffic.allocate(planes, SPEC.out_slots)),)
+        inbox, outbox = traffic.make_inbox(pair, SPEC.pair_slots), traffic.allocate(planes, SPEC.out_slots)
+        own += ((inbox, outbox, make_mask(mask, masked, length)),)
     await_inputs(True)
     admit_next_kernel(True)
     start_roles(project_role, supply_role, call, feed, own, W, SPEC)

@@ -21,6 +21,8 @@ class Spec(NamedTuple):
     plane_slots: Any
     out_slots: Any
     weight_slots: Any
+    weight_step: Any
+    prefetch: Any
     sides: Any
     stash: Any
     residual: Any

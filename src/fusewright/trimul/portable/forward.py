@@ -30,9 +30,7 @@ def _gate(sums, vectors, rows, unit):
     return tl.sigmoid(2 * (sums * tl.load(unit) + tl.load(vectors + rows)[None, :]))
 
 
-@triton.jit(
-    do_not_specialize=["first_side", "batch", "rows", "length", "across"], do_not_specialize_on_alignment=["mask"]
-)
+@triton.jit(do_not_specialize=["first_side", "batch", "rows", "length", "across"])
 def trimul_project(
     packed, pair, mask, planes, first_side, batch, rows, length, padded_rows, padded_length, across, eps,
     W: tl.constexpr, SIDES: tl.constexpr, PAIRS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr,

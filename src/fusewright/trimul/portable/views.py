@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusewright.trimul.layout import steps
+from fusewright.trimul.layout import PITCH, steps
 
 
 class View(NamedTuple):
@@ -72,7 +72,8 @@ def load_mask(mask, pairs, length):
     if mask is None:
         return pairs.inside.to(tl.float32)
     else:
-        return tl.load(mask + (pairs.batch * length + pairs.row) * length + pairs.columns, pairs.inside, 0.0)
+        start = (pairs.batch * length + pairs.row) * (tl.cdiv(length, PITCH) * PITCH)
+        return tl.load(mask + start + pairs.columns, pairs.inside, 0.0)
 
 
 @triton.jit
