@@ -12,13 +12,13 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 
 from fusewright.runtime import launch
 from fusewright.trimul import operators, packing, unfolding
-from fusewright.trimul.hopper import arithmetic, backward, feed, finish, launcher, masks, project, roles, sums, traffic
+from fusewright.trimul.hopper import arithmetic, backward, feed, finish, launcher, masks, normaliser, project, roles, sums, traffic
 
 _spec = importlib.util.spec_from_file_location("emulator", Path(__file__).parents[1] / "attention" / "emulator.py")
 emulator = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(emulator)
 
-MODULES = arithmetic, backward, feed, finish, masks, packing, project, roles, sums, traffic, unfolding
+MODULES = arithmetic, backward, feed, finish, masks, normaliser, packing, project, roles, sums, traffic, unfolding
 start_roles = emulator.Language.warp_specialize
 
 
@@ -41,12 +41,6 @@ def _launch(kernel, device, grid, *fixed, **options):
     return lambda *arguments: launch.Launch(_enter, device, grid)((*arguments, *fixed), body)
 
 
-class Map(emulator.Map):
-    @property
-    def strides(self):
-        return self.tensor.stride()
-
-
 def _when(function):
     return lambda *arguments, pred=True: function(*arguments) if emulator.number(pred) else None
 
@@ -55,7 +49,7 @@ STAND_INS = emulator.STAND_INS | {
     "mbarrier": SimpleNamespace(**vars(emulator.STAND_INS["mbarrier"]) | {"expect": _when(emulator.arrive)}),
     "copy_tile": _when(emulator.copy_tile),
     "tanh": lambda values: 2 / (1 + tl.exp(-2 * values)) - 1,
-    "prefetch": lambda pointers, size, wanted: None,
+    "prefetch_pairs": lambda *arguments: None,
     "pinned": lambda values: values,
     "await_inputs": lambda enabled: None,
     "admit_next_kernel": lambda enabled: None,
@@ -70,7 +64,7 @@ def emulating():
             *((module, name, STAND_INS[name]) for module in MODULES for name in STAND_INS.keys() & vars(module)),
             (emulator.Language, "warp_specialize", lambda self, roles, *sizes: start_roles(self, roles)),
             (tl.constexpr, "__rmod__", lambda constant, other: other % constant.value),
-            (launcher, "TensorDescriptor", Map),
+            (launcher, "TensorDescriptor", emulator.Map),
             (launcher, "Launch", _launch),
             (operators, "target_of", lambda device: emulator.TARGET),
             (operators._forward_planner, "_plans", {}),

@@ -52,7 +52,6 @@ class Buffers:
     out_slots: int
     weight_slots: int = 0  # of a ring that the weights pass through; 0 if they all stay in shared memory
     weight_step: int = 1  # blocks that share a barrier of that ring
-    prefetch: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,35 +84,37 @@ def hopper_obstacle(shape: Shape) -> str | None:
     return None
 
 
-def _fit(wishes: list[Buffers], sizes: tuple[int, int], weights: int, target: Target) -> Buffers:
-    """The first wish that leaves room for all the weights, or else the first of two warpgroups with room for a ring.
+def _room(wish: Buffers, pair_bytes: int, out_bytes: int, target: Target) -> int:
+    """The blocks that are left for weights."""
+    own = wish.pair_slots * pair_bytes // 2 + wish.plane_slots + wish.out_slots * out_bytes // 2
+    return (target.shared_bytes - SPARE_BYTES) // BLOCK_BYTES - wish.groups * own
 
-    `sizes` are those of an element in a pair slot and in an output slot.
-    """
 
-    def room(wish: Buffers) -> int:
-        own = wish.pair_slots * sizes[0] // 2 + wish.plane_slots + wish.out_slots * sizes[1] // 2
-        return (target.shared_bytes - SPARE_BYTES) // BLOCK_BYTES - wish.groups * own
+def _streamed(wish: Buffers, room: int, *depths: int) -> Buffers:
+    step = 1 if any(depth % 2 for depth in depths) else 2
+    return replace(wish, weight_slots=min(room, MOST_WEIGHT_SLOTS), weight_step=step)
 
+
+def _project(shape: Shape, stash: bool, target: Target) -> Buffers:
+    dim, hidden = blocks(shape.dim), blocks(shape.hidden)
+    wishes = [Buffers(3, dim, 0, 2)] * (dim <= 2) + [Buffers(2, dim, 0, 2)]
     for wish in wishes:
-        if room(wish) >= weights:
+        if _room(wish, shape.pair_bytes, 2, target) >= (4 + stash) * hidden * dim:
             return wish
-    wish = next(wish for wish in wishes if wish.groups == 2 and room(wish) >= LEAST_WEIGHT_SLOTS)
-    return replace(wish, weight_slots=min(room(wish), MOST_WEIGHT_SLOTS))
+    return _streamed(Buffers(2, 0, 0, 2), _room(Buffers(2, dim, 0, 2), 2, 2, target), dim)
 
 
-def _hopper(shape: Shape, stash: bool, target: Target) -> tuple[Buffers, Buffers]:
-    dim, hidden, gate = blocks(shape.dim), blocks(shape.hidden), blocks(shape.gate_width)
-    depths = [depth for depth in range(dim, 0, -1) if depth >= min(dim, 2)]
-
-    wishes = [Buffers(3, dim, 0, 2)] * (dim <= 2) + [Buffers(2, depth, 0, 2) for depth in depths]
-    project = _fit(wishes, (shape.pair_bytes, 2), (4 * hidden + stash * gate) * dim, target)
-
-    source, depths = (hidden, [hidden, min(hidden, 2)]) if stash else (dim, depths)
-    wishes = [Buffers(3, source, hidden, 2)] * (source + hidden <= 4)
-    wishes += [Buffers(2, depth, min(hidden, depth), outs) for depth in depths for outs in (2, 1)]
-    weights = dim * hidden + (0 if stash else gate * dim)
-    return project, _fit(wishes, (2 if stash else shape.pair_bytes, shape.out_bytes), weights, target)
+def _finish(shape: Shape, stash: bool, target: Target) -> Buffers:
+    dim, hidden = blocks(shape.dim), blocks(shape.hidden)
+    source, weights = (hidden, dim * hidden) if stash else (dim, dim * (hidden + blocks(shape.gate_width)))
+    depths = range(max(source, hidden), 0, -1)
+    wishes = [Buffers(2, min(source, depth), min(hidden, depth), outs) for depth in depths for outs in (2, 1)]
+    rooms = [_room(wish, 2 if stash else shape.pair_bytes, shape.out_bytes, target) for wish in wishes]
+    for wish, room in zip(wishes, rooms, strict=True):
+        if room >= weights and wish.pair_slots >= min(source, 2):
+            return wish
+    wish, room = next((wish, room) for wish, room in zip(wishes, rooms, strict=True) if room >= LEAST_WEIGHT_SLOTS)
+    return _streamed(wish, room, dim, hidden)
 
 
 def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
@@ -125,4 +126,4 @@ def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
     # Writing the gate and reading it back must move fewer bytes than reading the pair again.
     stash = shape.hidden_gate and not shape.residual and shape.dim * shape.pair_bytes > 4 * shape.hidden
     fused = shape.dim == shape.hidden == FUSED_BACKWARD_WIDTH and not shape.hidden_gate
-    return Config(*_hopper(shape, stash, target), stash, "fused" if fused else "chunked", *machine)
+    return Config(_project(shape, stash, target), _finish(shape, stash, target), stash, "fused" if fused else "chunked", *machine)

@@ -23,7 +23,9 @@ def project(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> lis
         (weights.b, weights.b_bias, weights.b_gate, weights.b_gate_bias),
     ):
         values = linear(x, matrix, bias) * linear(x, gate, gate_bias).sigmoid()
-        planes.append((values if mask is None else values * mask[..., None].to(values.dtype)).movedim(-1, -3).contiguous())
+        planes.append(
+            (values if mask is None else values * mask[..., None].to(values.dtype)).movedim(-1, -3).contiguous()
+        )
     return planes
 
 
@@ -32,7 +34,9 @@ def contract(a: torch.Tensor, b: torch.Tensor, direction: str) -> torch.Tensor:
 
 
 def finish(x: torch.Tensor, t: torch.Tensor, weights: Weights, gating: str, eps: float) -> torch.Tensor:
-    mixed = layer_norm(t.movedim(-3, -1).contiguous(), t.shape[-3:-2], weights.out_norm_weight, weights.out_norm_bias, eps)
+    mixed = layer_norm(
+        t.movedim(-3, -1).contiguous(), t.shape[-3:-2], weights.out_norm_weight, weights.out_norm_bias, eps
+    )
     gate = linear(x, weights.gate, weights.gate_bias).sigmoid()
     if gating == "output":
         return linear(mixed, weights.out, weights.out_bias) * gate

@@ -53,7 +53,7 @@ class Forward:
         def bind(kernel: Any, buffers: Any, rows: int, sizes: tuple[int, ...], *options: int) -> Launch:
             walk, spec = _walk(shape, rows), Spec(*astuple(buffers), *options).wrapped()
             programs = min(config.blocks(walk[0], buffers.groups), chosen.multiprocessors)
-            registers = 168 if buffers.groups == 3 or buffers.weight_slots else 248
+            registers = 128 if not buffers.pair_slots else 168 if buffers.groups == 3 or buffers.weight_slots else 248
             fixed = *sizes, *walk, eps, Widths.of(shape).wrapped(), spec
             return Launch(kernel, device, (programs,), *fixed, num_warps=4, maxnreg=registers, launch_pdl=True)
 
@@ -76,7 +76,7 @@ class Forward:
     ) -> None:
         maps = _pairs(pair), _planes(planes), None if stash is None else self._stashed(stash, packed)
         masked = int(mask is not None)
-        self._project(*maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, masked, side)
+        self._project(*maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, *steps(pair), masked, side)
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
         source = self._stashed(out, packed) if self._stash else _pairs(pair)

@@ -11,11 +11,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from fusewright.runtime.hopper import prefetch
 from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
+from fusewright.runtime.hopper import barrier
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import tanh
+from fusewright.trimul.hopper.arithmetic import pinned, tanh
 from fusewright.trimul.hopper.feed import (
     SUMS,
     end_product,
@@ -26,18 +26,19 @@ from fusewright.trimul.hopper.feed import (
     start_product,
     supply,
 )
+from fusewright.trimul.hopper.normaliser import make_handover, normalise_role, prefetch_pairs, take_operands
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK
 from fusewright.trimul.layout import A_GATE_UNIT, GATE_UNIT, Tile
 
 
 class Call(NamedTuple):
-    pair: Any
     planes: Any
     stash: Any
     inner: Any
     vectors: Any
     pair_start: Any
+    pair_steps: Any
     first_side: Any
     batch: Any
     rows: Any
@@ -46,18 +47,6 @@ class Call(NamedTuple):
     padded_rows: Any
     across: Any
     eps: Any
-
-
-@gluon.jit
-def _prefetch(call, tile, W: gl.constexpr, SPEC: gl.constexpr):
-    """Brings into L2 the channels that the pair's slots have no room for yet."""
-    FIRST: gl.constexpr = SPEC.pair_slots * BLOCK
-    if FIRST < W.dim and SPEC.prefetch:
-        SIZE: gl.constexpr = (W.dim - FIRST) * call.pair.dtype.primitive_bitwidth // 8
-        places, strides = gl.arange(0, 2 * BLOCK, gl.BlockedLayout([1], [32], [4], [0])), call.pair.strides
-        start = call.pair_start + tile.batch * strides[0] + tile.row * strides[1] + FIRST
-        wanted = (places & 1 == 0) & (tile.column + (places >> 1) < call.length) & (tile.row < call.rows)
-        prefetch(start + (tile.column + (places >> 1)) * strides[2], SIZE, wanted)
 
 
 @gluon.jit
@@ -87,7 +76,8 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
     STREAMED: gl.constexpr = SPEC.weight_slots > 0
     inbox, outbox, mask = own
     walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, GROUP, SPEC.groups, STREAMED)
-    traffic.fill(inbox, walk, DEPTH, False)
+    if SPEC.pair_slots > 0:
+        traffic.fill(inbox, walk, DEPTH, False)
     request_mask(mask, walk, gl.to_tensor(0))
     if GROUP == 0 and not STREAMED:
         expect_all(feed)
@@ -97,20 +87,26 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
         tile, factors = traffic.tile_at(walk, lap), read_mask(mask, lap, gl.SliceLayout(1, SUMS))
         inside = (tile.column + gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS)) < call.length) & (tile.row < call.rows)
         factors = gl.where(inside, 0.5 * factors, 0.0)[:, None]
-        x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype, 0)
+        if SPEC.pair_slots > 0:
+            x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype, 0)
+        else:
+            x = take_operands(inbox, lap, GROUP)
         request_mask(mask, walk, lap + 1)
         turn = first_turn(feed, turn, STREAMED)
         for side in range(SPEC.sides):
             unit = gl.load(scalars + A_GATE_UNIT + call.first_side + side)
-            if side == SPEC.sides - 1:
-                _prefetch(call, traffic.tile_at(walk, lap + 1), W, SPEC)
             target = Tile(tile.batch + side * call.batch, tile.row, tile.column)
             for channel in range(0, W.padded_hidden, BLOCK):
                 row = (call.first_side + side) * (2 * W.padded_hidden) + channel
-                gate_bias, bias = per_channel(call.vectors, row + W.padded_hidden), per_channel(call.vectors, row)
-                logits = start_product(x, feed, turn, STREAMED)
-                values = start_product(x, feed, turn + DEPTH, STREAMED)
-                gate = tanh(end_product(logits, DEPTH, STREAMED) * unit + gate_bias)
+                gate_bias = per_channel(call.vectors, row + W.padded_hidden)
+                if STREAMED:  # wide tiles leave no registers for the bias of one product during the next
+                    gate = pinned(tanh(start_product(x, feed, turn, True) * unit + gate_bias))
+                    values, bias = start_product(x, feed, turn + DEPTH, True), per_channel(call.vectors, row)
+                else:
+                    bias = per_channel(call.vectors, row)
+                    barrier()  # keeps those loads ahead of the products
+                    logits, values = start_product(x, feed, turn, False), start_product(x, feed, turn + DEPTH, False)
+                    gate = tanh(end_product(logits, DEPTH, False) * unit + gate_bias)
                 values = (end_product(values, 0, STREAMED) + bias) * factors
                 slot = traffic.free_slot(outbox, sent)
                 traffic.send(call.planes, outbox, slot, values * gate + values, target, channel, True)
@@ -127,17 +123,37 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
 
 @gluon.jit(do_not_specialize=["masked", *Call._fields[6:]])
 def trimul_project(
-    pair, planes, stash, inner, mask, vectors, pair_start, masked, first_side, batch, rows, length, tiles, padded_rows,
-    across, eps, W: gl.constexpr, SPEC: gl.constexpr,
+    pair, planes, stash, inner, mask, vectors, pair_start, batch_step: gl.int64, row_step: gl.int64,
+    pair_step: gl.int64, masked, first_side, batch, rows, length, tiles, padded_rows, across, eps,
+    W: gl.constexpr, SPEC: gl.constexpr,
 ):  # fmt: skip
     call = Call(
-        pair, planes, stash, inner, vectors, pair_start, first_side, batch, rows, length, tiles, padded_rows, across, eps
+        planes, stash, inner, vectors, pair_start, (batch_step, row_step, pair_step), first_side, batch, rows, length,
+        tiles, padded_rows, across, eps,
     )  # fmt: skip
+    for group in gl.static_range(SPEC.groups):
+        walk = traffic.plan_walk(tiles, padded_rows, across, group, SPEC.groups, False)
+        prefetch_pairs(call, traffic.tile_at(walk, 0), 0, BLOCK, W.dim)
     BLOCKS: gl.constexpr = (2 * SPEC.sides + SPEC.stash) * (W.padded_hidden // BLOCK) * (W.padded_dim // BLOCK)
     feed, own = make_feed(inner.dtype, BLOCKS, SPEC), ()
+    if SPEC.pair_slots == 0:
+        inbox = make_handover(inner.dtype, W.padded_dim // BLOCK)
     for _ in gl.static_range(SPEC.groups):
-        inbox, outbox = traffic.make_inbox(pair, SPEC.pair_slots), traffic.allocate(planes, SPEC.out_slots)
-        own += ((inbox, outbox, make_mask(mask, masked, length)),)
+        if SPEC.pair_slots > 0:
+            inbox = traffic.make_inbox(pair, SPEC.pair_slots)
+        own += ((inbox, traffic.allocate(planes, SPEC.out_slots), make_mask(mask, masked, length)),)
     await_inputs(True)
     admit_next_kernel(True)
-    start_roles(project_role, supply_role, call, feed, own, W, SPEC)
+    if SPEC.pair_slots > 0:
+        start_roles(project_role, supply_role, call, feed, own, W, SPEC)
+    else:
+        gl.warp_specialize(
+            [
+                (project_role, (call, feed, own[0], 0, W, SPEC)),
+                (project_role, (call, feed, own[1], 1, W, SPEC)),
+                (normalise_role, (call, inbox, W, SPEC)),
+                (supply_role, (call, feed, W, SPEC)),
+            ],
+            [4, 4, 1],
+            [200, 88, 24],
+        )

@@ -22,7 +22,6 @@ class Spec(NamedTuple):
     out_slots: Any
     weight_slots: Any
     weight_step: Any
-    prefetch: Any
     sides: Any
     stash: Any
     residual: Any

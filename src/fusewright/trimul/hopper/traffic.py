@@ -46,6 +46,12 @@ def tile_at(walk, lap):
 
 
 @gluon.jit
+def shared_tile(walk, turn):
+    """For the first of two warpgroups' walk: its tile in even turns, and the second's in odd ones."""
+    return tile_at(Walk(walk.first + (turn & 1), walk.step, walk.rounds, walk.tiles, walk.rows, walk.across), turn >> 1)
+
+
+@gluon.jit
 def allocate(like, SLOTS: gl.constexpr):
     return gl.allocate_shared_memory(like.dtype, [SLOTS, 1, 1, like.block_shape[2], like.block_shape[3]], like.layout)
 
