@@ -26,6 +26,7 @@ PORTABLE = [
     "moe/embedding/6-bit",
     "rope/ixformer/mla_rope",
     "rope/ixformer/minicpm3_fused_copy_kv",
+    "trimul/update/fp32-hidden-gate",
 ]
 BUILDS = [(name, SM_90) for name in CASES] + [(name, target) for target in (SM_80, SM_100, GFX942) for name in PORTABLE]
 

@@ -12,7 +12,19 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 
 from fusewright.runtime import launch
 from fusewright.trimul import operators, packing, unfolding
-from fusewright.trimul.hopper import arithmetic, backward, feed, finish, launcher, masks, normaliser, project, roles, sums, traffic
+from fusewright.trimul.hopper import (
+    arithmetic,
+    backward,
+    feed,
+    finish,
+    launcher,
+    masks,
+    normaliser,
+    project,
+    roles,
+    sums,
+    traffic,
+)
 
 _spec = importlib.util.spec_from_file_location("emulator", Path(__file__).parents[1] / "attention" / "emulator.py")
 emulator = importlib.util.module_from_spec(_spec)
@@ -67,8 +79,6 @@ def emulating():
             (launcher, "TensorDescriptor", emulator.Map),
             (launcher, "Launch", _launch),
             (operators, "target_of", lambda device: emulator.TARGET),
-            (operators._forward_planner, "_plans", {}),
-            (operators._backward_planner, "_plans", {}),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         yield

@@ -49,15 +49,15 @@ class Backward:
         d_t: torch.Tensor,
         side: int,
         direction: str,
-    ) -> torch.Tensor:
-        """The second half of the result overwrites the first half of the other side's planes, which are spent."""
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its second half overwrites the first half of the other side's planes. Their second is returned as scratch."""
         shape, d_t = d_t.shape, d_t.flatten(0, 1)
         half = len(d_t) // 2
         thirds = d_t.new_empty((3, half, *shape[2:]))
         self._project(packed, pair, mask, thirds[1:].view(shape), None, 1 - side)
         for part, d_part in enumerate(d_t.split(half)):
             products.differentiate(d_part, thirds[part + 1], side, direction, thirds[part])
-        return thirds[:2].view(shape)
+        return thirds[:2].view(shape), thirds[2]
 
     def run(
         self,
@@ -71,13 +71,13 @@ class Backward:
         pair = in_place(pair)
         packed, mask = self._packer(weights, mask)
         t = t.contiguous() if options.keep else self._recompute(packed, pair, mask, options.direction)
-        d_t, d_pair = torch.empty_like(t) if options.keep else t, pair.new_empty(pair.shape)
+        d_t, d_pair = torch.empty_like(t) if options.keep and not options.spend else t, pair.new_empty(pair.shape)
         d_packed = Packed._make(torch.empty_like(part, dtype=torch.float32) for part in packed)
         self._passes.undo_finish(packed, pair, t, in_place(d_out), d_t, d_pair, d_packed)
         for side in range(2):
-            d_side = self._side_gradient(packed, pair, mask, d_t, side, options.direction)
-            self._passes.undo_project(packed, pair, mask, d_side, side, d_pair, d_packed)
-            del d_side
+            d_side, spare = self._side_gradient(packed, pair, mask, d_t, side, options.direction)
+            self._passes.undo_project(packed, pair, mask, d_side, side, d_pair, d_packed, spare)
+            del d_side, spare
         targets = tuple(tensor if tensor is None else tensor.new_empty(tensor.shape) for tensor in weights)
         self._unfold(packing.contiguous(weights), targets, d_packed)
         return [d_pair, *(target for target in targets if target is not None)]

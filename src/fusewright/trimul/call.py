@@ -19,7 +19,8 @@ class Options(NamedTuple):
     out_eps: float
     inner: torch.dtype  # of the products' operands
     dtype: torch.dtype  # of the result
-    keep: bool  # whether the forward returns t, which the backward otherwise computes again
+    keep: bool = False  # whether the forward returns t, which the backward otherwise computes again
+    spend: bool = False  # whether nobody else reads that t, so that the last backward pass may overwrite it
 
 
 def check_choices(direction: str, gating: str, precision: str, residual: bool, recompute: bool) -> None:

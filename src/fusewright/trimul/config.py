@@ -47,7 +47,7 @@ class Buffers:
     """A Hopper kernel's shared memory, in blocks of [64, 64]. The first three are for each warpgroup."""
 
     groups: int
-    pair_slots: int  # they hold the stashed gate, if there is one
+    pair_slots: int  # for the stashed gate, if there is one; 0 if a third warpgroup reads and standardises the pair
     plane_slots: int
     out_slots: int
     weight_slots: int = 0  # of a ring that the weights pass through; 0 if they all stay in shared memory
@@ -97,7 +97,7 @@ def _streamed(wish: Buffers, room: int, *depths: int) -> Buffers:
 
 def _project(shape: Shape, stash: bool, target: Target) -> Buffers:
     dim, hidden = blocks(shape.dim), blocks(shape.hidden)
-    wishes = [Buffers(3, dim, 0, 2)] * (dim <= 2) + [Buffers(2, dim, 0, 2)]
+    wishes = [Buffers(3, 2, 0, 2)] * (dim <= 2) + [Buffers(2, dim, 0, 2)]
     for wish in wishes:
         if _room(wish, shape.pair_bytes, 2, target) >= (4 + stash) * hidden * dim:
             return wish
@@ -107,6 +107,8 @@ def _project(shape: Shape, stash: bool, target: Target) -> Buffers:
 def _finish(shape: Shape, stash: bool, target: Target) -> Buffers:
     dim, hidden = blocks(shape.dim), blocks(shape.hidden)
     source, weights = (hidden, dim * hidden) if stash else (dim, dim * (hidden + blocks(shape.gate_width)))
+    if dim == hidden == 1:
+        return Buffers(3, 2, 1, 2)
     depths = range(max(source, hidden), 0, -1)
     wishes = [Buffers(2, min(source, depth), min(hidden, depth), outs) for depth in depths for outs in (2, 1)]
     rooms = [_room(wish, 2 if stash else shape.pair_bytes, shape.out_bytes, target) for wish in wishes]
@@ -126,4 +128,6 @@ def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
     # Writing the gate and reading it back must move fewer bytes than reading the pair again.
     stash = shape.hidden_gate and not shape.residual and shape.dim * shape.pair_bytes > 4 * shape.hidden
     fused = shape.dim == shape.hidden == FUSED_BACKWARD_WIDTH and not shape.hidden_gate
-    return Config(_project(shape, stash, target), _finish(shape, stash, target), stash, "fused" if fused else "chunked", *machine)
+    return Config(
+        _project(shape, stash, target), _finish(shape, stash, target), stash, "fused" if fused else "chunked", *machine
+    )

@@ -1,6 +1,7 @@
 """The forward and backward operators: their plans, their registration, and the link between them."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,8 +72,8 @@ def _fake_forward(pair: torch.Tensor, mask: torch.Tensor | None, *arguments: Any
     return call.empty_results(pair, weights, options)
 
 
-def _backward(*arguments: Any) -> list[torch.Tensor]:
-    return _backward_planner(arguments[:-_OPTIONS], (Options(*arguments[-_OPTIONS:]),))
+def _backward(*arguments: Any, spend: bool) -> list[torch.Tensor]:
+    return _backward_planner(arguments[:-_OPTIONS], (Options(*arguments[-_OPTIONS:])._replace(spend=spend),))
 
 
 def _fake_backward(d_out: torch.Tensor, t: torch.Tensor, pair: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
@@ -84,14 +85,24 @@ _ARGUMENTS = ", ".join(
         "Tensor pair, Tensor? mask",
         *(f"Tensor{'' if place < MATRICES else '?'} w_{name}" for place, name in enumerate(Weights._fields)),
         "str direction, str gating, bool residual, float eps, float out_eps",
-        "ScalarType inner, ScalarType result_dtype, bool keep",
+        "ScalarType inner, ScalarType result_dtype, bool keep, bool spend",
     ]
 )
 forward = library.define(f"triangle_multiplication({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
-# It gives the gradients of the pair and of each weight that is present.
-backward = library.define(
-    f"triangle_multiplication_backward(Tensor d_out, Tensor t, {_ARGUMENTS}) -> Tensor[]", _backward, _fake_backward
+# Each gives the gradients of the pair and of each weight that is present. The second overwrites t with its gradient.
+backward, spending_backward = (
+    library.define(
+        f"triangle_multiplication_{name}(Tensor d_out, {t} t, {_ARGUMENTS}) -> Tensor[]",
+        partial(_backward, spend=t != "Tensor"),
+        _fake_backward,
+    )
+    for name, t in (("backward", "Tensor"), ("spending_backward", "Tensor(a!)"))
 )
+
+
+def _is_last_use(t: torch.Tensor) -> bool:
+    """Whether autograd frees its graph after this pass. While a compiler traces it, that is not known."""
+    return type(t) is torch.Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -105,9 +116,10 @@ def _differentiate(ctx: Any, d_out: torch.Tensor | None, d_t: None) -> tuple[Any
     if d_out is None:
         return (None,) * (2 + _WEIGHTS + _OPTIONS)
     tensors = d_out, *ctx.saved_tensors
+    operator = spending_backward if Options(*ctx.options).spend and _is_last_use(tensors[1]) else backward
     # A forced backend holds for one thread, and autograd has threads of its own.
     with backends.backend(ctx.backend) if ctx.backend else nullcontext():
-        d_pair, *found = library.call_without_backward(f"the backward of {OPERATOR}", backward, tensors, *ctx.options)
+        d_pair, *found = library.call_without_backward(f"the backward of {OPERATOR}", operator, tensors, *ctx.options)
     d_weights = [tensor if tensor is None else found.pop(0) for tensor in tensors[-_WEIGHTS:]]
     return d_pair, None, *d_weights, *[None] * _OPTIONS
 

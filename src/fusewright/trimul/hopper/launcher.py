@@ -76,7 +76,9 @@ class Forward:
     ) -> None:
         maps = _pairs(pair), _planes(planes), None if stash is None else self._stashed(stash, packed)
         masked = int(mask is not None)
-        self._project(*maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, *steps(pair), masked, side)
+        self._project(
+            *maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, *steps(pair), masked, side
+        )
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
         source = self._stashed(out, packed) if self._stash else _pairs(pair)
@@ -104,10 +106,19 @@ class FusedPasses:
         return matrices, tuple(packed.vectors[row:] for row in rows)
 
     def _run(
-        self, launch: Launch, maps: tuple[Any, ...], rows: tuple[int, int], mask: Any, packed: Packed, d_packed: Packed
+        self,
+        launch: Launch,
+        maps: tuple[Any, ...],
+        rows: tuple[int, int],
+        mask: Any,
+        packed: Packed,
+        d_packed: Packed,
+        spare: torch.Tensor | None = None,
     ) -> None:
         matrices, biases = self._parts(packed, rows)
-        partials = packed.vectors.new_empty((self._programs, 2, WIDTH + 1, WIDTH))
+        count = self._programs * 2 * (WIDTH + 1) * WIDTH
+        fits = spare is not None and spare.nbytes >= 4 * count
+        partials = spare.view(torch.float32) if spare is not None and fits else packed.vectors.new_empty(count)
         maps = *maps, *(_weights(matrix, WIDTH) for matrix in matrices), _mask(mask, packed)
         launch(*maps, *biases, partials, int(mask is not None))
         self._add(partials, *self._parts(d_packed, rows))
@@ -136,7 +147,8 @@ class FusedPasses:
         side: int,
         d_pair: torch.Tensor,
         d_packed: Packed,
+        spare: torch.Tensor,
     ) -> None:
         total = _pairs(d_pair, WIDTH)
         maps = _pairs(pair, WIDTH), _planes(d_side, WIDTH), None, None, total, total
-        self._run(self._side, maps, (2 * side * WIDTH, (2 * side + 1) * WIDTH), mask, packed, d_packed)
+        self._run(self._side, maps, (2 * side * WIDTH, (2 * side + 1) * WIDTH), mask, packed, d_packed, spare)

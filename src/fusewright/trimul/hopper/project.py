@@ -2,7 +2,8 @@
 
 One block runs on each multiprocessor. Its warpgroups take tiles of 64 pairs in turn and never wait for one another, so
 one's norm and gates overlap another's products. A standardised tile stays in registers as the left operand of every
-product. Results are transposed on their way into shared memory.
+product. Results are transposed on their way into shared memory. Where the weights are streamed, two warpgroups share
+them, and a third standardises their tiles.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.runtime.hopper import barrier
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
@@ -26,6 +26,7 @@ from fusewright.trimul.hopper.feed import (
     start_product,
     supply,
 )
+from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.normaliser import make_handover, normalise_role, prefetch_pairs, take_operands
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK

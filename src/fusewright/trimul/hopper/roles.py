@@ -14,7 +14,7 @@ REGISTER_BLOCKS = gl.constexpr(9)  # of 16 bits, that a warpgroup can spare for 
 
 
 class Spec(NamedTuple):
-    """The first five fields are as in `config.Buffers`."""
+    """The first six fields are as in `config.Buffers`."""
 
     groups: Any
     pair_slots: Any

@@ -148,6 +148,7 @@ class ChunkedPasses:
         side: int,
         d_pair: torch.Tensor,
         d_packed: Packed,
+        spare: torch.Tensor,
     ) -> None:
         width, total = self._widths.padded_hidden, views.of_pair(d_pair)
         own = slice(2 * side * width, 2 * (side + 1) * width)

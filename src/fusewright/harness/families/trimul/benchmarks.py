@@ -24,7 +24,7 @@ class Update:
     recompute: bool = False
     peers: tuple[str, ...] = ("cuEquivariance",)
 
-    def _problem(self, inputs: BulkInputs) -> Problem:
+    def problem(self, inputs: BulkInputs) -> Problem:
         shape, dtype = (self.batch, self.length, self.length, self.dim), BF16 if self.kind == "bf16" else FP32
         pair, mask = inputs.normal(*shape, dtype=dtype), (inputs.normal(*shape[:3]) > -1).to(dtype)
         if self.kind == "gpumode":
@@ -37,7 +37,7 @@ class Update:
         return checks.task_expectation(problem) if self.kind == "gpumode" else problem.expect(FP32)
 
     def __call__(self, inputs: BulkInputs) -> Workload:
-        problem = self._problem(inputs)
+        problem = self.problem(inputs)
         others = range(inputs.copies(problem.pair.nbytes) - 1)
         copies = [problem, *(replace(problem, pair=problem.pair.clone()) for _ in others)]
 

@@ -76,7 +76,7 @@ class Problem:
         )  # fmt: skip
 
     def plain(self, pair: torch.Tensor, weights: Weights, mask: torch.Tensor | None) -> torch.Tensor:
-        options = Options(self.direction, self.gating, self.residual, 1e-5, 1e-5, pair.dtype, pair.dtype, False)
+        options = Options(self.direction, self.gating, self.residual, 1e-5, 1e-5, pair.dtype, pair.dtype)
         return reference.update(pair, mask, weights, options)
 
     def run(self, layer: Layer) -> dict[str, torch.Tensor]:

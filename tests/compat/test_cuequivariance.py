@@ -1,0 +1,82 @@
+import enum
+import importlib.machinery
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.functional import layer_norm, linear
+
+import fusewright
+from fusewright.compat import cuequivariance
+from fusewright.compat.cuequivariance import triangle_multiplicative_update
+from fusewright.harness import accuracy
+from fusewright.harness.benchmarking import Bench
+from fusewright.harness.cases import BenchCase
+from fusewright.harness.families.trimul.benchmarks import Update
+from fusewright.harness.families.trimul.problems import whole_error
+from fusewright.harness.inputs import BulkInputs
+
+SHAPES = dict(norm_in=(32,), p_in=(128, 32), g_in=(128, 32), norm_out=(64,), p_out=(32, 64), g_out=(32, 32))
+
+
+@pytest.fixture
+def arguments(device):
+    """In the order of the documented signature."""
+    found = dict(
+        x=torch.randn(2, 5, 5, 32, device=device), direction="incoming", mask=torch.rand(2, 5, 5, device=device)
+    )
+    for name, shape in SHAPES.items():
+        found[f"{name}_weight"] = torch.randn(shape, device=device) * (0.2 if len(shape) == 2 else 1)
+        found[f"{name}_bias"] = torch.randn(shape[0], device=device)
+    return found
+
+
+def plain(x, direction, mask, eps, **w):
+    def project(name, values):
+        return linear(values, w[f"{name}_weight"], w[f"{name}_bias"])
+
+    x = layer_norm(x, (32,), w["norm_in_weight"], w["norm_in_bias"], eps)
+    a, b = (project("p_in", x) * project("g_in", x).sigmoid() * mask[..., None]).chunk(2, -1)
+    t = torch.einsum("bikd,bjkd->bijd" if direction == "outgoing" else "bkid,bkjd->bijd", a, b)
+    t = layer_norm(t, (64,), w["norm_out_weight"], w["norm_out_bias"], eps)
+    return project("p_out", t) * project("g_out", x).sigmoid()
+
+
+def test_results_and_gradients(arguments):
+    leaves = [value.requires_grad_() for name, value in arguments.items() if name not in ("direction", "mask")]
+    ours, exact = triangle_multiplicative_update(*arguments.values(), 0.01, "IEEE"), plain(**arguments, eps=0.01)
+    found, wanted = ((out, *torch.autograd.grad(out.square().sum(), leaves)) for out in (ours, exact))
+    assert max(map(whole_error, found, wanted)) < accuracy.SINGLE_PRECISION
+
+
+def test_precisions(arguments):
+    matrices = {name: value for name, value in arguments.items() if "norm" not in name and "bias" not in name}
+    member = enum.Enum("TriMulPrecision", ["IEEE"]).IEEE
+    with fusewright.backend("reference"):
+        exact = triangle_multiplicative_update(**matrices, precision=member)
+        rounded = triangle_multiplicative_update(**matrices, precision="bfloat16")
+    assert rounded.dtype == torch.bfloat16 and 0 < whole_error(rounded, exact) < accuracy.CHAIN
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        (dict(p_in_weight=None), TypeError, "p_in_weight is a NoneType"),
+        (dict(g_in_bias=torch.zeros(5)), ValueError, r"g_in_bias has shape \[5\]"),
+        (dict(precision="fp8"), ValueError, "precision is 'fp8'"),
+        (dict(direction="both"), ValueError, "direction is 'both'"),
+    ],
+)
+def test_bad_input(arguments, change, error, message):
+    with pytest.raises(error, match=message):
+        triangle_multiplicative_update(**arguments | change)
+
+
+def test_the_benchmarks_give_the_peer_the_same_problem(monkeypatch):
+    package = SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("cuequivariance_ops_torch", None))
+    monkeypatch.setitem(sys.modules, "cuequivariance_ops_torch", package)
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", cuequivariance)
+    case = BenchCase("case", Update(8, 32, 64, direction="incoming", training=True))
+    measured = Bench(BulkInputs(torch.device("cpu"))).measure("trimul", case)
+    assert measured.ours.problem is None and measured.peers["cuEquivariance"].problem is None

@@ -1,0 +1,61 @@
+import importlib.util
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import fusewright
+from fusewright.harness import checking
+from fusewright.harness.cases import Trial
+from fusewright.runtime.target import interpreting, target_of
+from fusewright.trimul import operators
+
+
+@pytest.fixture(scope="session")
+def emulation():
+    spec = importlib.util.spec_from_file_location("emulation", Path(__file__).with_name("emulation.py"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def use(request, device, monkeypatch):
+    """Forces a backend for the rest of the test. Without a GPU, "hopper" runs in the emulator."""
+    with ExitStack() as stack:
+
+        def force(name):
+            target = target_of(device)
+            if name != "reference" and target is None:
+                pytest.skip("needs Triton")
+            if interpreting():  # its time goes by the number of programs
+                monkeypatch.setattr(
+                    "fusewright.trimul.packing.ROWS", pytest.importorskip("triton").language.constexpr(32)
+                )
+            if name == "hopper" and interpreting():
+                stack.enter_context(request.getfixturevalue("emulation").emulating())
+            elif name == "hopper" and not target.is_hopper:
+                pytest.skip("needs an sm_90 GPU")
+            stack.enter_context(fusewright.backend(name))
+            for planner in operators._forward_planner, operators._backward_planner:
+                monkeypatch.setattr(planner, "_plans", {})
+
+        yield force
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def kernels(request, use):
+    use(request.param)
+
+
+@pytest.fixture
+def verify():
+    """Runs a `Problem` against fp64, and returns its results and the config of its forward."""
+
+    def run(problem):
+        with fusewright.trace() as calls:
+            results, verdict = checking.attempt(Trial(lambda: problem.run(problem.fused), problem.expect))
+        assert verdict.problem is None
+        return results, calls[0].config
+
+    return run

@@ -1,0 +1,112 @@
+"""Both kinds of kernel against fp64. The sizes are the least that reach each path, since the CPU runs them slowly."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fusewright.harness import accuracy, checking
+from fusewright.harness.families.trimul.checks import BF16, CHECKS, FP16, FP32, Update
+from fusewright.harness.families.trimul.problems import row_error
+from fusewright.harness.inputs import Inputs
+from fusewright.trimul import call, config, operators, products
+
+SMALL = Update(32, 32, length=5, training=False)
+
+
+@pytest.mark.parametrize("case", CHECKS[1:], ids=lambda case: case.name)
+def test_portable_kernels_pass_the_checks(use, device, case):
+    use("portable")
+    assert checking.check(case, "portable", device).verdict.problem is None
+
+
+def test_the_chunked_backward_sums_its_chunks(use, device, verify, monkeypatch):
+    use("portable")
+    monkeypatch.setattr(config, "CHUNK_ELEMENTS", 6000)
+    verify(replace(SMALL, length=15, training=True, recompute=True).problem(Inputs(device)))
+
+
+@pytest.mark.parametrize(
+    "case, paths",
+    [
+        (Update(length=3, residual=True, direction="incoming"), (False, False, False)),
+        (Update(352, 96, length=2, dtype=FP32, gating="hidden", training=False), (True, False, True)),
+        (Update(256, 224, length=2, dtype=FP16, mask=None, training=False), (True, True, False)),
+        (Update(64, 96, length=3, gating="hidden", residual=True, training=False), (False, False, False)),
+    ],
+    ids=["fused-backward", "stash", "streamed", "hidden-gate"],
+)
+def test_hopper_kernels(use, device, verify, case, paths):
+    use("hopper")
+    chosen = verify(case.problem(Inputs(device)))[1]
+    assert (chosen.project.weight_slots > 0, chosen.finish.weight_slots > 0, chosen.stash) == paths
+
+
+def test_fp16_inside_overflows_nowhere(kernels, device, verify):
+    problem = replace(SMALL, dtype=FP32, gating="hidden", mask=FP32).problem(Inputs(device))
+    own = problem.weights
+    weights = own._replace(
+        a=own.a * 1e6, b_bias=own.b_bias * 1e3, out=own.out * 1e6, out_norm_weight=own.out_norm_weight * 1e5,
+        b_gate=torch.cat([own.b_gate[:1] * 1e6, own.b_gate[1:]]),
+    )  # fmt: skip
+    results, _ = verify(replace(problem, pair=problem.pair * 1e8, weights=weights, mask=problem.mask * 300))
+    assert results["out"].abs().max() > 1e10
+
+
+def test_small_values_keep_their_precision_in_fp16(use, device, verify):
+    use("portable")
+    problem = replace(SMALL, dtype=FP32, biases=False).problem(Inputs(device))
+    own = problem.weights
+    verify(replace(problem, weights=own._replace(a=own.a * 1e-4, b=own.b * 1e2, out=own.out * 1e-7)))
+
+
+def test_nan_stays_in_its_batch_item(kernels, device):
+    problem = replace(SMALL, batch=2, length=3, dtype=FP16, mask=FP32).problem(Inputs(device))
+    expected = problem.expect()["out"].values[0]
+    problem.pair[1, 0, 0, 0], problem.mask[1, 0, 1], problem.mask[1, 1, 1] = torch.nan, torch.nan, torch.inf
+    out = problem.run(problem.fused)["out"]
+    assert row_error(out[0], expected).max() < accuracy.CHAIN and out[1].isnan().any()
+
+
+def test_views_and_absent_parameters(use, device, verify):
+    use("portable")
+    problem = replace(SMALL, length=3, batch=2, training=True).problem(Inputs(device))
+    weights = problem.weights._replace(a=problem.weights.a.T, norm_weight=None, out_norm_bias=None, b_bias=None)
+    pair, d_out = problem.pair[:1].transpose(1, 2).expand(2, -1, -1, -1), problem.d_out.transpose(1, 2)
+    verify(replace(problem, pair=pair, weights=weights, mask=problem.mask[0].T, d_out=d_out))
+
+
+def test_a_kept_graph_can_be_used_again(use, device):
+    use("portable")
+    problem = replace(SMALL, length=2, training=True).problem(Inputs(device))
+    pair = problem.pair.clone().requires_grad_()
+    out = problem.fused(pair, problem.weights, problem.mask)
+    t = out.grad_fn.saved_tensors[0]
+    before = t.clone()
+    (first,) = torch.autograd.grad(out, pair, problem.d_out, retain_graph=True)
+    assert torch.equal(t, before)
+    (second,) = torch.autograd.grad(out, pair, problem.d_out)
+    assert torch.equal(first, second) and not torch.equal(t, before)
+
+
+@pytest.mark.parametrize("name, direction", [("portable", "incoming"), ("hopper", "outgoing")])
+def test_slabs_of_rows_fit_together(use, device, name, direction):
+    use(name)
+    from fusewright.trimul.stages import Stages
+
+    problem = replace(SMALL, batch=2, length=4, dtype=FP16, mask=FP32, direction=direction).problem(Inputs(device))
+    problem.mask[:, 2:] *= 4
+    options, slabs = call.Options(direction, "output", False, 1e-5, 1e-5, FP16, FP16), problem.pair.chunk(2, dim=1)
+    chosen = operators.configure(slabs[0], problem.mask, problem.weights, options)[1]
+    stages = Stages(call.shape_of(slabs[0], problem.weights, options), options, chosen, slabs[0].device)
+    packed, mask = stages.pack(problem.weights, problem.mask)
+    planes = torch.cat([stages.project(packed, slabs[part], mask, 2 * part)[0][..., :2, :] for part in (0, 1)], dim=3)
+    t = products.contract(*torch.nn.functional.pad(planes, (0, 0, 0, 12)), direction)
+    out = stages.finish(packed, slabs[1], t.roll(-2, dims=2), None)
+    assert row_error(out, problem.expect()["out"].values[:, 2:]).max() < accuracy.CHAIN
+
+
+def test_a_wrong_answer_fails(device):
+    problem = replace(SMALL, dtype=BF16, training=True).problem(Inputs(device))
+    for wrong in replace(problem, direction="incoming"), replace(problem, mask=None), replace(problem, gating="hidden"):
+        assert "out[" in accuracy.compare(wrong.run(wrong.fused), problem.expect()).problem
