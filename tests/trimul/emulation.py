@@ -12,13 +12,25 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 
 from fusewright.runtime import launch
 from fusewright.trimul import operators, packing, unfolding
-from fusewright.trimul.hopper import arithmetic, backward, feed, finish, launcher, project, roles, sums, traffic
+from fusewright.trimul.hopper import (
+    arithmetic,
+    backward,
+    feed,
+    finish,
+    launcher,
+    masks,
+    normaliser,
+    project,
+    roles,
+    sums,
+    traffic,
+)
 
 _spec = importlib.util.spec_from_file_location("emulator", Path(__file__).parents[1] / "attention" / "emulator.py")
 emulator = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(emulator)
 
-MODULES = arithmetic, backward, feed, finish, packing, project, roles, sums, traffic, unfolding
+MODULES = arithmetic, backward, feed, finish, masks, normaliser, packing, project, roles, sums, traffic, unfolding
 start_roles = emulator.Language.warp_specialize
 
 
@@ -49,6 +61,7 @@ STAND_INS = emulator.STAND_INS | {
     "mbarrier": SimpleNamespace(**vars(emulator.STAND_INS["mbarrier"]) | {"expect": _when(emulator.arrive)}),
     "copy_tile": _when(emulator.copy_tile),
     "tanh": lambda values: 2 / (1 + tl.exp(-2 * values)) - 1,
+    "prefetch_pairs": lambda *arguments: None,
     "pinned": lambda values: values,
     "await_inputs": lambda enabled: None,
     "admit_next_kernel": lambda enabled: None,
@@ -66,8 +79,6 @@ def emulating():
             (launcher, "TensorDescriptor", emulator.Map),
             (launcher, "Launch", _launch),
             (operators, "target_of", lambda device: emulator.TARGET),
-            (operators._forward_planner, "_plans", {}),
-            (operators._backward_planner, "_plans", {}),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         yield

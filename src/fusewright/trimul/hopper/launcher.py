@@ -17,7 +17,7 @@ from fusewright.trimul.hopper.roles import Spec
 from fusewright.trimul.layout import Packed, Widths, in_place, steps
 
 TILE_LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
-WEIGHT_LAYOUT = gl.NVMMASharedLayout(128, 16)
+WEIGHT_LAYOUT, MASK_LAYOUT = gl.NVMMASharedLayout(128, 16), gl.NVMMASharedLayout(0, 32, rank=1)
 
 
 def _pairs(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
@@ -40,9 +40,10 @@ def _walk(shape: config.Shape, rows: int) -> tuple[int, int, int]:
     return shape.batch * rows * across, rows, across
 
 
-def _mask(mask: torch.Tensor | None, packed: Packed) -> tuple[torch.Tensor, int]:
+def _mask(mask: torch.Tensor | None, packed: Packed) -> Any:
     """Any fp32 tensor stands for an absent mask, so that one compiled kernel serves both cases."""
-    return (packed.vectors, 0) if mask is None else (mask, 1)
+    source = packed.vectors if mask is None else mask
+    return TensorDescriptor(source, [source.numel()], [1], [BLOCK], MASK_LAYOUT)
 
 
 class Forward:
@@ -52,7 +53,7 @@ class Forward:
         def bind(kernel: Any, buffers: Any, rows: int, sizes: tuple[int, ...], *options: int) -> Launch:
             walk, spec = _walk(shape, rows), Spec(*astuple(buffers), *options).wrapped()
             programs = min(config.blocks(walk[0], buffers.groups), chosen.multiprocessors)
-            registers = 168 if buffers.groups == 3 or buffers.weight_slots else 248
+            registers = 128 if not buffers.pair_slots else 168 if buffers.groups == 3 or buffers.weight_slots else 248
             fixed = *sizes, *walk, eps, Widths.of(shape).wrapped(), spec
             return Launch(kernel, device, (programs,), *fixed, num_warps=4, maxnreg=registers, launch_pdl=True)
 
@@ -74,8 +75,10 @@ class Forward:
         side: int,
     ) -> None:
         maps = _pairs(pair), _planes(planes), None if stash is None else self._stashed(stash, packed)
-        factors, masked = _mask(mask, packed)
-        self._project(*maps, _weights(packed.inner), packed.vectors, factors, side, masked)
+        masked = int(mask is not None)
+        self._project(
+            *maps, _weights(packed.inner), _mask(mask, packed), packed.vectors, pair, *steps(pair), masked, side
+        )
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
         source = self._stashed(out, packed) if self._stash else _pairs(pair)
@@ -88,7 +91,7 @@ class FusedPasses:
     ) -> None:
         walk, self._widths, self._residual = _walk(shape, shape.planes[2]), Widths.of(shape), shape.residual
         self._programs = min(walk[0], chosen.multiprocessors)
-        fixed = shape.rows, shape.length, *walk, *eps
+        fixed = shape.length, *walk, *eps
         self._last, self._side = (
             Launch(backward.trimul_undo, device, (self._programs,), *fixed, num_warps=8, launch_pdl=True)
             for _ in range(2)
@@ -103,11 +106,21 @@ class FusedPasses:
         return matrices, tuple(packed.vectors[row:] for row in rows)
 
     def _run(
-        self, launch: Launch, maps: tuple[Any, ...], rows: tuple[int, int], mask: Any, packed: Packed, d_packed: Packed
+        self,
+        launch: Launch,
+        maps: tuple[Any, ...],
+        rows: tuple[int, int],
+        mask: Any,
+        packed: Packed,
+        d_packed: Packed,
+        spare: torch.Tensor | None = None,
     ) -> None:
         matrices, biases = self._parts(packed, rows)
-        partials = packed.vectors.new_empty((self._programs, 2, WIDTH + 1, WIDTH))
-        launch(*maps, *(_weights(matrix, WIDTH) for matrix in matrices), *biases, partials, *_mask(mask, packed))
+        count = self._programs * 2 * (WIDTH + 1) * WIDTH
+        fits = spare is not None and spare.nbytes >= 4 * count
+        partials = spare.view(torch.float32) if spare is not None and fits else packed.vectors.new_empty(count)
+        maps = *maps, *(_weights(matrix, WIDTH) for matrix in matrices), _mask(mask, packed)
+        launch(*maps, *biases, partials, int(mask is not None))
         self._add(partials, *self._parts(d_packed, rows))
 
     def undo_finish(
@@ -134,7 +147,8 @@ class FusedPasses:
         side: int,
         d_pair: torch.Tensor,
         d_packed: Packed,
+        spare: torch.Tensor,
     ) -> None:
         total = _pairs(d_pair, WIDTH)
         maps = _pairs(pair, WIDTH), _planes(d_side, WIDTH), None, None, total, total
-        self._run(self._side, maps, (2 * side * WIDTH, (2 * side + 1) * WIDTH), mask, packed, d_packed)
+        self._run(self._side, maps, (2 * side * WIDTH, (2 * side + 1) * WIDTH), mask, packed, d_packed, spare)

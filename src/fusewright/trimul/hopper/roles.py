@@ -14,13 +14,14 @@ REGISTER_BLOCKS = gl.constexpr(9)  # of 16 bits, that a warpgroup can spare for 
 
 
 class Spec(NamedTuple):
-    """The first five fields are as in `config.Buffers`."""
+    """The first six fields are as in `config.Buffers`."""
 
     groups: Any
     pair_slots: Any
     plane_slots: Any
     out_slots: Any
     weight_slots: Any
+    weight_step: Any
     sides: Any
     stash: Any
     residual: Any
