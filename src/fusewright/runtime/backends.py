@@ -24,8 +24,9 @@ class Dispatch:
 
 
 class _ThreadState(threading.local):
-    forced: str | None = None
-    traces: tuple[list[Dispatch], ...] = ()
+    def __init__(self) -> None:  # torch.compile in torch 2.11 would read a default on the class, and not the thread's
+        self.forced: str | None = None
+        self.traces: tuple[list[Dispatch], ...] = ()
 
 
 _state = _ThreadState()
