@@ -45,7 +45,10 @@ def finish(x: torch.Tensor, t: torch.Tensor, weights: Weights, gating: str, eps:
 
 def update(pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options) -> torch.Tensor:
     x = normalize(pair, weights, options.eps)
-    out = finish(x, contract(*project(x, mask, weights), options.direction), weights, options.gating, options.out_eps)
+    a, b = project(x, mask, weights)
+    t = contract(a, b, options.direction)
+    del a, b
+    out = finish(x, t, weights, options.gating, options.out_eps)
     return pair + out if options.residual else out
 
 

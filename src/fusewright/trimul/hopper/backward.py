@@ -21,7 +21,7 @@ from fusewright.runtime.hopper import barrier, copy_tile, make_barriers, opaque_
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import pinned, standardise, start_moments, statistics_of, tanh
+from fusewright.trimul.hopper.arithmetic import LATER_TRITON, pinned, standardise, start_moments, statistics_of, tanh
 from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.traffic import BLOCK
 
@@ -155,6 +155,8 @@ def trimul_undo(
         fence_async_shared()
         barrier()
 
+        if LATER_TRITON:  # it would compute the addresses below with those above, and spill them
+            zero = opaque_zero(pinned(tile.row))
         first, second = traffic.matrix(d_values, zero), d_logits.index(zero)
         d_u = _start(first.permute((1, 0)), weights.index(zero), BY_PAIR)
         if not LAST:

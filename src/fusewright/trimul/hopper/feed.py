@@ -19,7 +19,7 @@ from fusewright.runtime.hopper import (
     reserve,
     tile_layout,
 )
-from fusewright.trimul.hopper.arithmetic import pinned
+from fusewright.trimul.hopper.arithmetic import LATER_TRITON, pinned
 from fusewright.trimul.hopper.traffic import BLOCK
 
 SUMS = gl.constexpr(product_layout(64))
@@ -84,6 +84,8 @@ def start_product(operands, feed, turn, STREAMED: gl.constexpr):
             slot = place * STEP
         weights = slots.index(slot + part % STEP).permute((1, 0))
         sums = warpgroup_mma(operands[part], weights, sums, use_acc=part > 0, is_async=True)
+        if STREAMED and LATER_TRITON:  # it holds a copy of an operand's registers while its product runs
+            warpgroup_mma_wait(1, deps=[operands[part]])
         if STREAMED and (part + 1) % STEP == 0:
             if part >= STEP:
                 warpgroup_mma_wait(STEP, deps=[operands[part - STEP]])

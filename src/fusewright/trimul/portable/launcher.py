@@ -25,8 +25,8 @@ class Forward:
         _, _, padded_rows, padded_length = shape.planes
         sizes = shape.batch, shape.rows, shape.length, padded_rows, padded_length
         self._project = bind(forward.trimul_project, chosen.project, padded_rows, sizes, sides)
-        sizes = shape.rows, shape.length, padded_length
-        self._finish = bind(forward.trimul_finish, chosen.finish, shape.rows, sizes, shape.residual)
+        fewer = shape.rows, shape.length, padded_length
+        self._finish = bind(forward.trimul_finish, chosen.finish, shape.rows, fewer, shape.residual)
 
     def project(
         self,
