@@ -67,6 +67,10 @@ MOST_GAP = 0.1  # between two bf16 runs through every layer, in which a few near
 app = typer.Typer(add_completion=False)
 
 
+def two_layers(row: Row) -> Row:
+    return row._replace(sizes=row.sizes | dict(num_hidden_layers=2))
+
+
 def config_of(row: Row) -> Any:
     return transformers.AutoConfig.for_model(**json.loads(json.dumps(row.sizes)), eos_token_id=None, pad_token_id=0)
 
@@ -209,7 +213,7 @@ def compile_kernels(row: Row) -> None:
     from fusewright.runtime.offline import compiling_for
 
     transformers.AttentionInterface.register("none", _no_attention)
-    model = packed_model(row._replace(sizes=row.sizes | dict(num_hidden_layers=2)), torch.device("cpu"))
+    model = packed_model(two_layers(row), torch.device("cpu"))
     model.config._attn_implementation, ids = "none", torch.zeros(row.batch, row.context, dtype=torch.int64)
     with compiling_for(SM_90) as kernels:
         decoder, _, _ = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, False)

@@ -64,7 +64,7 @@ def batch(device):
 
 
 def cache_of(out):
-    return {key: out[key] for key in ("cache", "past_key_values") if key in out}
+    return {key: value for key, value in out.items() if isinstance(value, transformers.Cache)}
 
 
 @torch.no_grad()

@@ -13,7 +13,8 @@ from fusewright.models.generation import replay, support
 from fusewright.models.generation.prompts import Prompts, unpadded
 from fusewright.models.generation.sampling import Sampler, Sampling
 from fusewright.models.latent import layers as latent
-from fusewright.runtime import checks
+from fusewright.models.patching import devices
+from fusewright.runtime import backends, checks
 
 CAPACITY_STEP = 256  # operators plan anew for each shape of a cache
 MOST_CACHED_TOKENS = 2**30
@@ -141,7 +142,8 @@ def generate(
     results: list[list[int]] = [[] for _ in rows]
     running, times, device = list(range(len(rows))), [], model.device
     with _inference(model):
-        graph = graph and device.type == "cuda" and max_new_tokens > 2
+        has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
+        graph = graph and has_kernels and max_new_tokens > 2
         decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
         choose = Sampler(sampling, len(rows), max_new_tokens, device)
         tokens: Tensor = choose(decoder.prefill(rows))

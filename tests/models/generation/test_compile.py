@@ -1,0 +1,39 @@
+"""The step's kernels compile for GPUs that are not here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusewright.models.kernels import api as kernels
+from fusewright.runtime.target import GFX942, SM_90, has_triton
+
+
+def compile_all():
+    from fusewright.runtime.offline import compiling_for
+
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    q, key, keys, lengths = empty(1, 32, 128), empty(1, 4, 128), empty(1, 4, 256, 128), torch.ones(1, dtype=torch.int32)
+    for target in SM_90, GFX942:
+        with compiling_for(target) as built:
+            kernels.add_norm(empty(1, 7168), empty(1, 7168), empty(1, 7168), empty(7168), 1e-6)
+            kernels.rotate_append(q, key, key, empty(128), empty(128), keys, keys, lengths, torch.empty(256, 128), 1e-6)
+            kernels.attend(q, keys, keys, lengths, 0.1)
+            for tokens in 1, 16:
+                kernels.head_products(empty(tokens, 16, 512), empty(16, 128, 512), empty(tokens, 16, 128))
+        assert len(built) == 6
+        assert all(each.shared_bytes <= target.shared_bytes and not each.spilled_bytes for each in built), built
+
+
+@pytest.mark.skipif(not has_triton(), reason="needs Triton")
+def test_kernels_compile_within_the_targets_limits():
+    run = subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+
+
+if __name__ == "__main__":
+    compile_all()
