@@ -74,3 +74,16 @@ def prompts():
 def own_logits():
     """From the model's forward on one whole sequence, with no cache."""
     return torch.no_grad()(lambda model, ids: model(ids[None].to(model.device), use_cache=False).logits[0].float())
+
+
+@pytest.fixture
+def assert_greedy(prompts, own_logits):
+    """Each token must be the forward's likeliest, or tie with it within rounding."""
+
+    def check(model, result, count):
+        for prompt, tokens in zip(prompts, result.tokens, strict=True):
+            logits = own_logits(model, torch.cat([prompt, torch.tensor(tokens[:-1], dtype=torch.int64)]))[-count:]
+            shortfall = logits.amax(1) - logits[range(count), tokens]
+            assert len(tokens) == count and (shortfall <= 0.02 * logits.std(1)).all()
+
+    return check

@@ -26,7 +26,8 @@ def compile_all():
             for tokens in 1, 16:
                 kernels.head_products(empty(tokens, 16, 512), empty(16, 128, 512), empty(tokens, 16, 128))
         assert len(built) == 6
-        assert all(each.shared_bytes <= target.shared_bytes and not each.spilled_bytes for each in built), built
+        for each in built:
+            assert each.shared_bytes <= target.shared_bytes and not each.spilled_bytes, (target, each)
 
 
 @pytest.mark.skipif(not has_triton(), reason="needs Triton")

@@ -14,19 +14,6 @@ from fusewright.cli.generate import _Printer
 from fusewright.models.generation.sampling import Sampler, Sampling
 
 
-@pytest.fixture
-def assert_greedy(prompts, own_logits):
-    """Each token must be the forward's likeliest, or tie with it within rounding."""
-
-    def check(model, result, count):
-        for prompt, tokens in zip(prompts, result.tokens, strict=True):
-            logits = own_logits(model, torch.cat([prompt, torch.tensor(tokens[:-1], dtype=torch.int64)]))[-count:]
-            shortfall = logits.amax(1) - logits[range(count), tokens]
-            assert len(tokens) == count and (shortfall <= 0.02 * logits.std(1)).all()
-
-    return check
-
-
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v2", "qwen3_next"])
 def test_greedy_tokens_are_the_models(tiny, prompts, assert_greedy, device, name):
     model = tiny(name)

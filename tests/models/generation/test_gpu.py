@@ -54,10 +54,11 @@ def test_a_graph_gives_the_tokens_of_plain_launches(case, options):
     assert stopped == plain.tokens[0][: plain.tokens[0].index(stop) + 1]
 
 
-def test_the_models_own_forward_in_a_graph(tiny, prompts):
+def test_the_models_own_forward_in_a_graph(tiny, prompts, assert_greedy):
     model = tiny("qwen3_next", bits=None)
-    graphed, plain = (models.generate(model, prompts, max_new_tokens=6, graph=graph) for graph in (True, False))
-    assert graphed.graphed and graphed.obstacle and graphed.tokens == plain.tokens
+    result = models.generate(model, prompts, max_new_tokens=6)
+    assert result.graphed and result.obstacle
+    assert_greedy(model, result, 6)
 
 
 def test_a_patched_layer_with_left_padding(script):

@@ -40,9 +40,9 @@ class GroupedAttention:
     def __call__(self, x: Tensor, places: latent.Places) -> Tensor:
         layer, is_normed = self._layer, hasattr(self._layer, "q_norm")
         q, k, v = (each.unflatten(1, (-1, layer.head_dim)) for each in self._project(x))
-        gains = (layer.q_norm.weight, layer.k_norm.weight) if is_normed else (None, None)
+        q_weight, k_weight = (layer.q_norm.weight, layer.k_norm.weight) if is_normed else (None, None)
         eps = layer.q_norm.variance_epsilon if is_normed else 0.0
-        q = kernels.rotate_append(q, k, v, *gains, *self._cache, places.positions, places.cos_sin, eps)
+        q = kernels.rotate_append(q, k, v, q_weight, k_weight, *self._cache, places.positions, places.cos_sin, eps)
         return layer.o_proj(kernels.attend(q, *self._cache, places.lengths, layer.scaling).flatten(1))
 
 

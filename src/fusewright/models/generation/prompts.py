@@ -13,9 +13,9 @@ Prompts = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
 
 def _rows(name: str, given: Any) -> list[Tensor]:
     accepted = "accepted: token ids [S] or [B, S], or a list of B lists; a tokenizer makes them from text"
-    if isinstance(given, str) or not (isinstance(given, Sequence) or getattr(given, "ndim", 0)):
+    if isinstance(given, str) or not (isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0):
         raise TypeError(f"{name} is a {type(given).__name__}; {accepted}")
-    is_single = len(given) == 0 or not (isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0))
+    is_single = len(given) == 0 or not (isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0) > 0)
     try:
         rows = [torch.as_tensor(row, device="cpu") for row in ([given] if is_single else given)]
     except (TypeError, ValueError, RuntimeError) as error:

@@ -40,13 +40,11 @@ def attend_split(
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, BLOCK], tl.float32)
     for first in range(split * span, end, TILE):
-        tokens = first + tl.arange(0, TILE)
-        places, present = tokens.to(tl.int64)[:, None] * DIM + columns, (tokens < end)[:, None] & (columns < DIM)
-        some_keys, some_values = (
-            tl.load(keys + places, present, other=0.0),
-            tl.load(values + places, present, other=0.0),
-        )
-        scores = tl.where((tokens < end)[None, :], tl.dot(queries, tl.trans(some_keys)) * scale, float("-inf"))
+        tokens, start = tl.arange(0, TILE), tl.cast(first, tl.int64) * DIM
+        places, present = tokens[:, None] * DIM + columns, (tokens < end - first)[:, None] & (columns < DIM)
+        some_keys = tl.load(keys + start + places, present, other=0.0)
+        some_values = tl.load(values + start + places, present, other=0.0)
+        scores = tl.where((tokens < end - first)[None, :], tl.dot(queries, tl.trans(some_keys)) * scale, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         sums = tl.dot(weights.to(some_values.dtype), some_values, sums * shrink[:, None])

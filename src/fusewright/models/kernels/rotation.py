@@ -25,8 +25,9 @@ def _turn_head(source, weight, angles, target, stored, eps, HALF: tl.constexpr, 
         factor = tl.rsqrt(tl.sum(first * first + second * second) * (0.5 / HALF) + eps)
         first = rounded(rounded(first * factor, target) * first_gains.to(tl.float32), target)
         second = rounded(rounded(second * factor, target) * second_gains.to(tl.float32), target)
-    tl.store(target + columns, (first * cos - second * sin).to(target.dtype.element_ty), live & stored)
-    tl.store(target + HALF + columns, (second * cos + first * sin).to(target.dtype.element_ty), live & stored)
+    kept = columns < tl.where(stored, HALF, 0)
+    tl.store(target + columns, (first * cos - second * sin).to(target.dtype.element_ty), kept)
+    tl.store(target + HALF + columns, (second * cos + first * sin).to(target.dtype.element_ty), kept)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -52,7 +53,7 @@ def rotate_and_append(
         _turn_head(
             k + token * k_stride + kv_head * DIM, k_weight, angles, keys + place, inside, eps, DIM // 2, BLOCK // 2
         )
-        tl.store(values + place + columns, value, (columns < DIM) & inside)
+        tl.store(values + place + columns, value, columns < tl.where(inside, DIM, 0))
 
 
 def rotate_append(target: Target, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Callable[..., Tensor]:

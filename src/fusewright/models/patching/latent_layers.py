@@ -10,7 +10,7 @@ from fusewright.models.patching.kind import Site
 def obstacle(site: Site) -> str | None:
     if reason := layers.obstacle(site.module):
         return reason
-    if str(site.module.config._attn_implementation).endswith("flex_attention"):
+    if str(getattr(site.module.config, "_attn_implementation", None)).endswith("flex_attention"):
         return "padding cannot be read from FlexAttention's masks; set sdpa first"
     try:
         layers.empty_cache(site.module, 0, 0, site.options["mla_cache"], torch.bfloat16, "meta")
