@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capabilit
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # process groups stay on loopback
+    os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def pytest_configure(config):

@@ -1,7 +1,19 @@
 """Fused GPU operators for PyTorch, written in Triton and Gluon."""
 
-from fusewright import attention, compat, mla, moe, rope, trimul
+from fusewright import attention, compat, distributed, mla, moe, rope, trimul
 from fusewright.runtime.backends import Dispatch, backend, trace
 
 __version__ = "0.1.0"
-__all__ = ["Dispatch", "__version__", "attention", "backend", "compat", "mla", "moe", "rope", "trace", "trimul"]
+__all__ = [
+    "Dispatch",
+    "__version__",
+    "attention",
+    "backend",
+    "compat",
+    "distributed",
+    "mla",
+    "moe",
+    "rope",
+    "trace",
+    "trimul",
+]

@@ -1,13 +1,17 @@
 """`fusewright generate`."""
 
+import contextlib
 import sys
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from fusewright import models
+from fusewright import distributed, models
 from fusewright.cli import common
+from fusewright.distributed.ranks import Ranks
+from fusewright.distributed.starting import is_launched
+from fusewright.models import sharding
 from fusewright.models.generation.sampling import Sampling
 from fusewright.models.latent.layers import FORMATS
 from fusewright.runtime import checks
@@ -82,22 +86,32 @@ def generate(
     device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
     revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
 ) -> None:
-    """Answer a prompt. The text goes to standard output as it comes, and the speed and memory to standard error."""
-    with common.user_errors():
+    """Answer a prompt. The text goes to standard output as it comes, and the speed and memory to standard error.
+
+    Under torchrun, the processes divide the model's experts, and the first one prints.
+    """
+    with common.user_errors(), distributed.process_group(device) if is_launched() else contextlib.nullcontext():
+        ranks = Ranks.of(None) if is_launched() else None
+        is_first = ranks is None or ranks.rank == 0
         sampling = Sampling(temperature, top_k, top_p, seed)
         checks.option("--cache", cache, FORMATS)
-        try:
-            tokenizer = _tokenizer(model, revision)
-        except ModuleNotFoundError as error:
-            raise ValueError(f'{error}: run `pip install "fusewright[models]"`') from error
-        ids = _encode(tokenizer, sys.stdin.read() if prompt == "-" else prompt, chat)
-        loaded, printer = models.load(model, bits=bits, device=device, revision=revision), _Printer(tokenizer)
+        with sharding.together(ranks, "fusewright generate"):
+            try:
+                tokenizer = _tokenizer(model, revision)
+            except ModuleNotFoundError as error:
+                raise ValueError(f'{error}: run `pip install "fusewright[models]"`') from error
+            ids = _encode(tokenizer, sys.stdin.read() if prompt == "-" and is_first else prompt, chat)
+        ids = ids if ranks is None else ranks.gather_objects(ids)[0]
+        loaded = models.load(model, bits=bits, device=device, revision=revision, mesh=ranks)
+        printer = _Printer(tokenizer)
         ends = loaded.generation_config.eos_token_id
         stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
         result = models.generate(
-            loaded, ids, max_new_tokens=max_new_tokens, stop_tokens=stops, cache=cache, on_token=printer,
-            **vars(sampling),
+            loaded, ids, max_new_tokens=max_new_tokens, stop_tokens=stops, cache=cache,
+            on_token=printer if is_first else None, **vars(sampling),
         )  # fmt: skip
+    if not is_first:
+        return
     printer.finish()
     speed = f", {1 / result.step_seconds:,.1f} tokens a second" if result.step_seconds else ""
     reading = f"Prompt: {len(ids):,} tokens in {result.prefill_seconds:.2f} s."

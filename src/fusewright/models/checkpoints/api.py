@@ -13,6 +13,8 @@ import rich.progress
 import torch
 from torch import Tensor
 
+from fusewright.distributed.ranks import Group, Ranks
+from fusewright.models import sharding
 from fusewright.models.checkpoints import building, folders, staging, writing
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.reading import Checkpoint
@@ -36,13 +38,14 @@ def _device(device: Device) -> torch.device:
 
 
 def _open(
-    name: str | os.PathLike[str], revision: str | None, widths: Widths | None, dtype: torch.dtype | None, device: Device
-) -> Checkpoint:
+    name: str | os.PathLike[str], revision: str | None, widths: Widths | None, dtype: torch.dtype | None,
+    device: Device, ranks: Ranks | None = None,
+) -> Checkpoint:  # fmt: skip
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError('whole models need transformers: run `pip install "fusewright[models]"`')
     checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
     chosen = _device(device)
-    return Checkpoint(folders.find(name, revision), widths, dtype, chosen)
+    return Checkpoint(folders.find(name, revision), widths, dtype, chosen, ranks)
 
 
 @contextlib.contextmanager
@@ -77,6 +80,7 @@ def load(
     widths: Mapping[str, int] | None = None,
     revision: str | None = None,
     progress: bool = True,
+    mesh: Group = None,
 ) -> Any:
     """transformers' causal language model for a checkpoint, on packed weights, in evaluation mode.
 
@@ -93,18 +97,30 @@ def load(
             dotted parts of a module's name, and may hold shell wildcards. The last that matches wins.
         revision: the Hub's branch, tag or commit.
         progress: whether to draw a bar on a terminal.
+        mesh: a device mesh of one dimension, or a process group. Each of its ranks then reads and holds only its
+            share of the experts, and all must run the model on the same inputs.
 
     Returns:
         The model. Its `save_pretrained` writes MLX's layout.
     """
-    if bits is None and widths:
-        raise ValueError("widths is given without bits; accepted: both, with bits=16 to leave the others dense")
-    plan = None if bits is None else Widths(bits, group_size, widths)
-    checkpoint = _open(name_or_path, revision, plan, dtype, device)
-    generation = checkpoint.folder / folders.GENERATION
-    settings = read_json(generation) if generation.exists() else None
-    with _reader(checkpoint, progress) as read:
+    ranks = None if mesh is None else Ranks.of(mesh)
+    with sharding.together(ranks, "models.load") as facts:
+        if bits is None and widths:
+            raise ValueError("widths is given without bits; accepted: both, with bits=16 to leave the others dense")
+        plan = None if bits is None else Widths(bits, group_size, widths)
+        device = getattr(mesh, "device_type", None) if device is None else device
+        checkpoint = _open(name_or_path, revision, plan, dtype, device, ranks)
+        generation = checkpoint.folder / folders.GENERATION
+        settings = read_json(generation) if generation.exists() else None
+        facts.update(bits=bits, group_size=group_size, widths=repr(widths), dtype=checkpoint.skeleton.dtype)
+        facts.update(
+            {f"config.{name}": repr(value) for name, value in read_json(checkpoint.folder / staging.CONFIG).items()}
+        )
+    is_first = ranks is None or ranks.rank == 0
+    with sharding.together(ranks, "models.load"), _reader(checkpoint, progress and is_first) as read:
         model = building.complete(checkpoint.skeleton, lambda slot: _value(read(slot)), checkpoint.device)
+    if ranks is not None:
+        checkpoint.skeleton.join_ranks()
     if settings is not None:
         model.generation_config = type(model.generation_config).from_dict(settings)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fusewright import moe
-from fusewright.moe.reference import activate
+from fusewright.moe.reference import activate, slots_of
 from fusewright.runtime import checks
 
 
@@ -17,6 +17,10 @@ class DenseTable(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
 
     def forward(self, x: Tensor, expert_ids: Tensor) -> Tensor:
         experts = len(self.weight)
@@ -40,7 +44,10 @@ class UnfusedExperts(nn.Module):
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, activation
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        if expert_map is not None:  # a route to another rank's expert takes the first here, with no weight
+            slots = slots_of(expert_ids, expert_map, len(expert_map))
+            expert_ids, weights = slots.clamp(min=0), torch.where(slots >= 0, weights, 0)
         rows, ids = x.repeat_interleave(expert_ids.shape[1], 0), expert_ids.flatten()
         inner = activate(self.gate_proj(rows, ids), self.up_proj(rows, ids), self.activation)
         return (self.down_proj(inner, ids).unflatten(0, expert_ids.shape) * weights[..., None]).sum(1).to(x.dtype)
@@ -66,7 +73,7 @@ class SparseBlock(nn.Module):
     Attributes:
         gate: gives the logits.
         routing: the arguments of `moe.route`, but for the logits and the bias.
-        switch_mlp: `moe.Experts`, or `UnfusedExperts`.
+        switch_mlp: `moe.Experts` or `UnfusedExperts`, or a `distributed.ShardedExperts` around either.
         shared_experts: DeepSeek's, or None.
         shared_expert, shared_expert_gate: Qwen3-Next's, or None.
     """

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.distributed.ranks import Ranks
 from fusewright.models.checkpoints import configs, converting
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import Shards, read_json
@@ -41,13 +42,16 @@ def _is_tied(shards: Shards, stated: bool | None) -> bool:
 class Checkpoint:
     """Opening it checks every file, name and shape, so that a fault shows before the long work starts."""
 
-    def __init__(self, folder: Path, widths: Widths | None, dtype: torch.dtype | None, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, widths: Widths | None, dtype: torch.dtype | None, device: torch.device,
+        ranks: Ranks | None = None,
+    ) -> None:  # fmt: skip
         self.folder, self.device = folder, device
         settings = read_json(folder / CONFIG)
         config, block = configs.parse(settings, folder / CONFIG), configs.fp8_block(settings, folder / CONFIG)
         self.shards = Shards(folder)
         config.tie_word_embeddings = _is_tied(self.shards, settings.get("tie_word_embeddings"))
-        self.skeleton = Skeleton(config, _stored_dtype(self.shards) if dtype is None else dtype)
+        self.skeleton = Skeleton(config, _stored_dtype(self.shards) if dtype is None else dtype, ranks)
         self.architecture, self.config = self.skeleton.architecture, self.skeleton.config
         self.sources = Locator(self.shards, self.skeleton, block).sources
         self.packings = self._plan(widths, settings)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.models import sharding
 from fusewright.models.checkpoints import folders, layers, staging, writing
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import WEIGHTS, read_header
@@ -77,6 +78,8 @@ class SavedAsMlx:
                 raise ValueError(f"{option} is given; accepted for a model on packed weights: {accepted}")
         shard_bytes = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
         checks.integer("max_shard_size", shard_bytes, 1)
+        if sharding.ranks_of(self) is not None:
+            raise ValueError("this model has only its rank's experts; accepted: one that was loaded without a mesh")
         if not is_main_process:
             return
         folder, names, config = Path(save_directory).expanduser(), _names(self), copy.deepcopy(self.config)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright import moe
+from fusewright import distributed, moe
+from fusewright.distributed.ranks import Ranks
 from fusewright.models.checkpoints import layers
 from fusewright.models.checkpoints.architectures import architecture_of
 from fusewright.runtime import checks
@@ -65,12 +66,15 @@ def _sparse_block(stock: Any, config: Any) -> layers.SparseBlock:
 
 
 class Skeleton:
-    """transformers' model for a config, on the meta device, with this package's sparse blocks."""
+    """transformers' model for a config, on the meta device, with this package's sparse blocks.
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+    With `ranks`, its tables have only this rank's experts.
+    """
+
+    def __init__(self, config: Any, dtype: torch.dtype, ranks: Ranks | None = None) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.architecture, self.dtype = architecture_of(config.model_type), dtype
+        self.architecture, self.dtype, self.ranks = architecture_of(config.model_type), dtype, ranks
         checks.option("dtype", dtype, checks.FLOAT_DTYPES)
         self.experts = 0  # of a layer, whether or not this model holds them all
         with torch.device("meta"):
@@ -82,6 +86,9 @@ class Skeleton:
                 if hasattr(module, "experts"):
                     self.experts = len(module.experts.down_proj)
                     self.model.set_submodule(name, _sparse_block(module, self.config))
+        if ranks is not None and self.experts < ranks.size:
+            accepted = "one or more for each, since only experts are divided"
+            raise ValueError(f"the model has {self.experts} experts for {ranks.size} ranks; accepted: {accepted}")
         self.slots = [
             self._slot(name, tensor)
             for name, tensor in self.model.state_dict().items()
@@ -92,8 +99,10 @@ class Skeleton:
         path, _, leaf = name.rpartition(".")
         owner = self.model.get_submodule(path)
         packable = leaf == "weight" and isinstance(owner, nn.Linear | nn.Embedding | layers.DenseTable)
-        experts = range(len(like)) if isinstance(owner, layers.DenseTable) else None
-        return Slot(name, tuple(like.shape), like.dtype, packable, experts)
+        if not isinstance(owner, layers.DenseTable):
+            return Slot(name, tuple(like.shape), like.dtype, packable)
+        held = range(len(like))[slice(None) if self.ranks is None else distributed.share(len(like), self.ranks)]
+        return Slot(name, (len(held), *like.shape[1:]), like.dtype, packable, held)
 
     def _place(self, slot: Slot, value: Value, device: torch.device) -> None:
         path, _, leaf = slot.name.rpartition(".")
@@ -117,8 +126,16 @@ class Skeleton:
             module = moe.IndexedLinear(value.to(device))
         self.model.set_submodule(path, module)
 
+    def _blocks(self) -> list[layers.SparseBlock]:
+        return [module for module in self.model.modules() if isinstance(module, layers.SparseBlock)]
+
+    def join_ranks(self) -> None:
+        """Once the model is filled on every rank, makes each sparse block sum the ranks' experts."""
+        for block in self._blocks():
+            block.switch_mlp = distributed.ShardedExperts(block.switch_mlp, self.experts, self.ranks).eval()
+
     def _fuse_experts(self) -> None:
-        for block in [module for module in self.model.modules() if isinstance(module, layers.SparseBlock)]:
+        for block in self._blocks():
             unfused: Any = block.switch_mlp
             if all(isinstance(table, moe.IndexedLinear) for table in unfused.children()):
                 tables = (table.packed for table in unfused.children())

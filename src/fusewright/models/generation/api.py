@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.distributed.agreement import checksum
+from fusewright.models import sharding
 from fusewright.models.generation import replay, support
 from fusewright.models.generation.prompts import Prompts, unpadded
 from fusewright.models.generation.sampling import Sampler, Sampling
@@ -131,13 +133,19 @@ def generate(
         graph: False launches each step's kernels from Python.
     """
     began, model = time.perf_counter(), _causal_model(model)
-    config, sampling = model.config.get_text_config(), Sampling(temperature, top_k, top_p, seed)
-    checks.integer("max_new_tokens", max_new_tokens, 1)
-    checks.option("cache", cache, latent.FORMATS)
-    if on_token is not None and not callable(on_token):
-        raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
-    rows, stops = unpadded(prompts, attention_mask, config.vocab_size), _stops(model, stop_tokens)
-    _check_length(config, longest := max(map(len, rows)), max_new_tokens)
+    with sharding.together(ranks := sharding.ranks_of(model), "models.generate") as facts:
+        config, sampling = model.config.get_text_config(), Sampling(temperature, top_k, top_p, seed)
+        checks.integer("max_new_tokens", max_new_tokens, 1)
+        checks.option("cache", cache, latent.FORMATS)
+        if on_token is not None and not callable(on_token):
+            raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
+        rows, stops = unpadded(prompts, attention_mask, config.vocab_size), _stops(model, stop_tokens)
+        _check_length(config, longest := max(map(len, rows)), max_new_tokens)
+        if ranks is not None:
+            facts.update(max_new_tokens=max_new_tokens, stop_tokens=tuple(sorted(stops)), cache=cache, graph=graph)
+            facts["the prompts' lengths"] = tuple(map(len, rows))
+            facts["the prompts' checksum"] = checksum(torch.cat([row.cpu().long() for row in rows]))
+            graph = graph and ranks.can_capture
 
     results: list[list[int]] = [[] for _ in rows]
     running, times, device = list(range(len(rows))), [], model.device
@@ -145,7 +153,7 @@ def generate(
         has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
         graph = graph and has_kernels and max_new_tokens > 2
         decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
-        choose = Sampler(sampling, len(rows), max_new_tokens, device)
+        choose = sharding.led_by_first(ranks, Sampler(sampling, len(rows), max_new_tokens, device))
         tokens: Tensor = choose(decoder.prefill(rows))
 
         def step() -> None:

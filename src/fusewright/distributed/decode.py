@@ -1,0 +1,154 @@
+"""MLA decode over a cache that is split along the sequence."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright import mla
+from fusewright.distributed import agreement
+from fusewright.distributed.ranks import Group, Ranks
+from fusewright.runtime import checks, library
+
+OPERATOR = "distributed.ShardedDecode"
+ALIGNMENT = 16  # bytes, for each field of a message
+Part = tuple[Tensor, Tensor]  # an output and its LSE
+
+
+class ShardedDecode:
+    """Each request's tokens are dealt to the ranks in turn, `block` at a time, so all shards grow evenly.
+
+    A rank keeps its tokens in order and without gaps, in a cache and a page table of its own. One object serves all
+    layers. Once the ranks have compared a call's shapes, it never waits for the GPU.
+    """
+
+    def __init__(self, group: Group = None, *, block: int = 64) -> None:
+        self.ranks, self.block = Ranks.of(group), block
+        with agreement.set_up(self.ranks, OPERATOR) as facts:
+            checks.integer("block", block, 1, 2**30 // self.ranks.size)
+            facts.update(block=block)
+
+    def local_lengths(self, lengths: Tensor) -> Tensor:
+        """How many of a request's first `lengths` tokens this rank holds."""
+        checks.tensors(lengths=lengths)
+        checks.dtype("lengths", lengths, checks.INDEX_DTYPES)
+        turn = self.block * self.ranks.size
+        latest = (lengths % turn - self.ranks.rank * self.block).clamp_(0, self.block)
+        return latest.add_(lengths // turn, alpha=self.block)
+
+    def slots(self, cache: mla.LatentCache, positions: Tensor, page_table: Tensor | None = None) -> Tensor:
+        """For `mla.append` and `mla.rope_append`: where this rank keeps the tokens at `positions` [B, T].
+
+        Returns:
+            int64 [B * T]. It is -1, which they skip, for a token that is another rank's, has a negative position,
+            or is past the end of the request's pages.
+        """
+        if not isinstance(cache, mla.LatentCache):
+            raise TypeError(f"cache is a {type(cache).__name__}; accepted: an mla.LatentCache")
+        checks.tensors(positions=positions)
+        checks.optional_tensors(page_table=page_table)
+        checks.shape("the cache's data", cache.data, "pages", "page_size", "columns")
+        checks.dtype("positions", positions, checks.INDEX_DTYPES)
+        checks.shape("positions", positions, "requests", "tokens")
+        table, page_size = _table(page_table, positions), cache.shape[1]
+        checks.dtype("page_table", table, checks.INDEX_DTYPES)
+        checks.shape("page_table", table, len(positions), "pages")
+        places, capacity = self.local_lengths(positions.long()), table.shape[1] * page_size
+        is_own = (positions >= 0) & (positions // self.block % self.ranks.size == self.ranks.rank)
+        if checks.indices_wanted():
+            checks.within("the places of this rank's tokens in their requests", places[is_own], 0, capacity - 1)
+        if capacity == 0:
+            return torch.full_like(places, -1).flatten()
+        pages = table.gather(1, places.clamp(0, capacity - 1) // page_size).long()
+        return torch.where(is_own & (places < capacity), pages * page_size + places % page_size, -1).flatten()
+
+    def _parts(
+        self, q: Tensor, cache: mla.LatentCache, lengths: Tensor, page_table: Tensor | None, starts: Tensor | None,
+        causal: bool, options: dict[str, Any],
+    ) -> list[Part]:  # fmt: skip
+        def attend(q: Tensor, ends: Tensor, table: Tensor | None, starts: Tensor | None) -> Part:
+            return mla.decode(q, cache, ends, page_table=table, starts=starts, causal=False, return_lse=True, **options)
+
+        starts, queries = None if starts is None else self.local_lengths(starts), q.shape[1]
+        if queries <= 1 or not causal:
+            return [attend(q, self.local_lengths(lengths), page_table, starts)]
+
+        # The newest tokens may be on several ranks, so a shard has no diagonal. All queries read what the first one
+        # sees together, and then each reads the rest as a request of its own.
+        behind = torch.arange(queries - 1, -1, -1, dtype=lengths.dtype, device=lengths.device)
+        ends = self.local_lengths((lengths[:, None] - behind).clamp_(min=0))
+        common = attend(q, ends[:, 0].contiguous(), page_table, starts)
+        begins = ends[:, 0] if starts is None else ends[:, 0].maximum(starts)
+        table, begins = (each.repeat_interleave(queries, 0) for each in (_table(page_table, lengths), begins))
+        out, lse = attend(q.flatten(0, 1)[:, None], ends.flatten(), table, begins)
+        return [common, (out.view(common[0].shape), lse.view(common[1].shape))]
+
+    def _merged(self, parts: list[Part]) -> Part:
+        """Outputs and LSEs travel as the bytes of one message, since a step is short enough for latency to count."""
+        like_out, like_lse = parts[0]
+        split, rest = (ALIGNMENT * max(math.ceil(like.nbytes / ALIGNMENT), 1) for like in parts[0])
+
+        def fields(messages: Tensor) -> Part:
+            outs = messages[:, :split].view(like_out.dtype)[:, : like_out.numel()]
+            lses = messages[:, split:].view(like_lse.dtype)[:, : like_lse.numel()]
+            return outs.view(len(messages), *like_out.shape), lses.view(len(messages), *like_lse.shape)
+
+        def merge(*tensors: Tensor) -> Part:
+            messages = like_out.new_empty((len(parts), split + rest), dtype=torch.uint8)
+            outs, lses = fields(messages)
+            for index, (out, lse) in enumerate(parts):
+                outs[index], lses[index] = out, lse
+            return mla.merge(*fields(self.ranks.gather(messages).flatten(0, 1)))
+
+        return library.call_without_backward(OPERATOR, merge, parts[0])
+
+    def merge(self, out: Tensor, lse: Tensor) -> Part:
+        """`mla.merge` of every rank's `out` [..., width] and `lse` [...], however the keys were divided."""
+        with agreement.call(self.ranks, f"{OPERATOR}.merge") as facts:
+            checks.tensors(out=out, lse=lse)
+            checks.dtype("out", out, checks.FLOAT_DTYPES)
+            checks.dtype("lse", lse, (torch.float32,))
+            checks.shape("lse", lse, *out.shape[:-1])
+            checks.same_device(out=out, lse=lse)
+            facts.update(out=agreement.layout(out))
+        return self._merged([(out, lse)])
+
+    def __call__(
+        self,
+        q: Tensor,
+        cache: mla.LatentCache,
+        lengths: Tensor,
+        *,
+        sm_scale: float,
+        page_table: Tensor | None = None,
+        starts: Tensor | None = None,
+        causal: bool = True,
+        return_lse: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`mla.decode`, with its other options. Every rank gets the whole result.
+
+        Args:
+            q, lengths, starts: of the whole requests, and the same on every rank.
+            cache, page_table: this rank's own.
+        """
+        with agreement.call(self.ranks, OPERATOR) as facts:
+            checks.tensors(q=q, lengths=lengths)
+            checks.optional_tensors(page_table=page_table, starts=starts)
+            checks.shape("q", q, "batch", "queries", "heads", "width")
+            checks.shape("lengths", lengths, len(q))
+            parts = self._parts(q, cache, lengths, page_table, starts, causal, dict(options, sm_scale=sm_scale))
+            facts.update(q=agreement.layout(q), latent_dim=cache.latent_dim, causal=bool(causal))
+            facts.update(sm_scale=sm_scale, soft_cap=options.get("soft_cap"))
+            if checks.indices_wanted():
+                facts["the checksum of lengths"] = agreement.checksum(lengths.long())
+        merged = self._merged(parts)
+        return merged if return_lse else merged[0]
+
+
+def _table(page_table: Tensor | None, requests: Tensor) -> Tensor:
+    """Without a table, page b is request b's."""
+    if page_table is None:
+        return torch.arange(len(requests), dtype=torch.int32, device=requests.device)[:, None]
+    return page_table

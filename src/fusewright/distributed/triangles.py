@@ -1,0 +1,81 @@
+"""The triangle multiplicative update on a pair tensor that is split by rows.
+
+Projections and norms need all channels of one pair, and the product all pairs of one channel. So between them the
+ranks trade their rows of every channel for every row of some channels, which serves both directions alike.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from fusewright.distributed import agreement
+from fusewright.distributed.ranks import Group, Ranks, shares
+from fusewright.runtime import checks, library
+from fusewright.trimul import TriangleMultiplication, slabs
+
+OPERATOR = "distributed.ShardedTriangleMultiplication"
+ROUNDS = 4  # of channels. With four, the messages and whole planes of a round are about as large as a slab's t
+
+
+class ShardedTriangleMultiplication(nn.Module):
+    """The forward of `layer`, whose weights are the same on every rank, for the rows `share(N, group)` of a pair."""
+
+    def __init__(self, layer: TriangleMultiplication, group: Group = None) -> None:
+        super().__init__()
+        self.ranks = Ranks.of(group)
+        with agreement.set_up(self.ranks, OPERATOR) as facts:
+            if not isinstance(layer, TriangleMultiplication):
+                raise TypeError(f"layer is a {type(layer).__name__}; accepted: a trimul.TriangleMultiplication")
+            facts["the layer"] = layer.extra_repr()
+            facts["its hidden and pair widths"] = tuple(layer.weights.a.shape)
+        self.layer = layer
+
+    def _whole_planes(self, planes: Tensor, rows: list[range], channels: list[range]) -> Tensor:
+        """From [2, B, all channels, own rows, side] to [2, own channels, B, side, side], padded with zeros."""
+        _, batch, _, count, side = planes.shape
+        own = len(channels[self.ranks.rank])
+        sent, received = [len(run) * 2 * batch * count for run in channels], [own * 2 * batch * len(r) for r in rows]
+        arrived = self.ranks.exchange(planes.permute(2, 0, 1, 3, 4).flatten(0, 3), sent, received)
+        whole = planes.new_empty((2, own, batch, side, side))
+        whole[..., rows[-1].stop :, :] = 0
+        for run, slab in zip(rows, arrived.split(received), strict=True):
+            whole[..., run.start : run.stop, :] = slab.view(own, 2, batch, len(run), side).transpose(0, 1)
+        return whole
+
+    def _own_rows(self, t: Tensor, rows: list[range], channels: list[range]) -> Tensor:
+        """From [own channels, B, side, side] to [B, all channels, own rows, side]."""
+        (own, batch, _, side), count = t.shape, len(rows[self.ranks.rank])
+        sent, received = [own * batch * len(run) for run in rows], [len(run) * batch * count for run in channels]
+        message = t.new_empty((sum(sent), side))
+        for run, slab in zip(rows, message.split(sent), strict=True):
+            slab.view(own, batch, len(run), side).copy_(t[..., run.start : run.stop, :])
+        return self.ranks.exchange(message, sent, received).view(channels[-1].stop, batch, count, side).transpose(0, 1)
+
+    def _mix(self, planes: Tensor, rows: list[range], contract: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """This rank's rows of t, which overwrite those of a."""
+        hidden, count = planes.shape[2], len(rows[self.ranks.rank])
+        for run in shares(hidden, min(ROUNDS, max(hidden // self.ranks.size, 1))):
+            some, channels = planes[:, :, run.start : run.stop, :count], shares(len(run), self.ranks.size)
+            some[0] = self._own_rows(contract(*self._whole_planes(some, rows, channels)), rows, channels)
+        return planes[0]
+
+    def _update(self, pair: Tensor, mask: Tensor | None) -> tuple[Tensor]:
+        with agreement.call(self.ranks, OPERATOR) as facts:
+            checks.tensors(pair=pair)
+            checks.shape("pair", pair, *pair.shape[:-3], "rows", "N", "C")
+            checks.integer("N", length := pair.shape[-2], self.ranks.size)
+            rows = shares(length, self.ranks.size)
+            own = rows[self.ranks.rank]
+            if pair.shape[-3] != len(own):
+                accepted = f"{len(own)}, from {own.start} to {own.stop - 1}"
+                raise ValueError(f"pair has {pair.shape[-3]} of its {length} rows; accepted: {accepted}")
+            slab = slabs.project(self.layer, pair, mask, own.start)
+            facts.update(pair=agreement.layout(pair, without=pair.dim() - 3), layer=self.layer.extra_repr())
+            facts.update(mask=None if mask is None else agreement.layout(mask))
+            facts["each row of a plane"] = f"{slab.planes.shape[-1]} of {slab.planes.dtype}"
+        return (slab.finish(self._mix(slab.planes, rows, slab.contract)).view(pair.shape),)
+
+    def forward(self, pair: Tensor, mask: Tensor | None = None) -> Tensor:
+        """This rank's rows [..., rows, N, C] and the whole mask [..., N, N] give its rows of the result."""
+        tensors = (pair if isinstance(pair, Tensor) else None, *self.layer.weights)
+        return library.call_without_backward(OPERATOR, lambda *_: self._update(pair, mask), tensors)[0]
