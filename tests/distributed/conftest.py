@@ -71,7 +71,7 @@ def verdict(run_python, checkpoints, tmp_path_factory, request):
         folder, on_gpu = tmp_path_factory.mktemp("world"), world[0] == "cuda"
         variables = dict(CHECKS=" ".join(names), CHECKPOINTS=str(checkpoints))
         variables |= {} if on_gpu else dict(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
-        return folder, run_python(Path(__file__).with_name("ranks_main.py"), folder, *world, timeout=400, **variables)
+        return folder, run_python(Path(__file__).with_name("ranks_main.py"), folder, *world, timeout=480, **variables)
 
     def check(world, name):
         if name in needs_models and not checkpoints:

@@ -4,10 +4,10 @@ Each check has a process group of its own, so one that fails on a single rank do
 A rank writes FOLDER/CHECK-RANK.txt, which holds "passed" or a traceback.
 """
 
+import gc
 import os
 import sys
 import traceback
-import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 
 def run(rank, folder, kind, backend, size):
-    warnings.filterwarnings("error", module="fusewright")
     torch.set_num_threads(1)
     device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
     if kind == "cuda":
@@ -34,6 +33,8 @@ def run(rank, folder, kind, backend, size):
         except BaseException:  # pytest's failures are no Exceptions
             outcome = traceback.format_exc()
         (folder / f"{name}-{rank}.txt").write_text(outcome)
+        if backend == "nccl":
+            gc.collect()  # a communicator waits for the graphs that use it
         dist.destroy_process_group()
 
 

@@ -21,7 +21,7 @@ ON_CPU = [
 ]
 FURTHER = {
     2: ["triangles_on_kernels"] * has_triton(),
-    3: ["loading", "generating", "documentation"],
+    3: ["loading", "generating", "documentation", "bytes_are_as_predicted"],
     4: ["meshes_and_subgroups"],
 }
 

@@ -1,19 +1,21 @@
 """Dealing a sequence's queries to the ranks, so that they have equal numbers of visible pairs and of rows."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewright.attention import IntervalMask
+from fusewright.attention.config import TILE
 from fusewright.attention.masks.reference import own_rows
 
-GOOD_ENOUGH = 1.03  # the busiest rank over the mean
+GOOD_ENOUGH = 1.05  # the busiest rank over the mean
 MOST_CHUNKS = 1024  # of one rank
 
 
 class Deal(NamedTuple):
-    chunk: int  # rows, a power of two. The last chunk may be shorter, and is the last rank's
+    chunk: int  # rows: whole tiles, or a divisor of one. The last chunk may be shorter, and is the last rank's
     owners: list[int]  # of each chunk
     pairs: list[int]  # of each rank, summed over the mask's batch and heads
     rows: list[int]
@@ -57,12 +59,18 @@ def _deal(by_row: Tensor, chunk: int, ranks: int) -> Deal:
     return Deal(chunk, owners, pairs[turn:] + pairs[:turn], rows[turn:] + rows[:turn])
 
 
+def _chunk_sizes(rows: int, ranks: int) -> Iterator[int]:
+    """For 1, 2, 4 and more chunks on each rank."""
+    for doublings in range(MOST_CHUNKS.bit_length()):
+        size = max(-(-rows // (ranks << doublings)), 1)
+        yield size + -size % TILE if size > TILE else 1 << (size - 1).bit_length()
+
+
 def deal(mask: IntervalMask, ranks: int) -> Deal:
     """Takes the longest chunks that balance, since a long chunk needs fewer keys from other ranks for each row."""
-    by_row = pairs_by_row(mask).cpu()
-    chunk = 1 << max(len(by_row) // ranks, 1).bit_length() - 1
-    best = _deal(by_row, chunk, ranks)
-    while best.imbalance > GOOD_ENOUGH and chunk > 1 and 2 * len(by_row) <= chunk * ranks * MOST_CHUNKS:
-        chunk //= 2
-        best = min(best, _deal(by_row, chunk, ranks), key=lambda each: each.imbalance)
-    return best
+    by_row, tried = pairs_by_row(mask).cpu(), []
+    for chunk in dict.fromkeys(_chunk_sizes(len(by_row), ranks)):
+        tried.append(_deal(by_row, chunk, ranks))
+        if tried[-1].imbalance <= GOOD_ENOUGH:
+            break
+    return min(tried, key=lambda each: each.imbalance)

@@ -27,6 +27,7 @@ class ShardedAttention:
         rows: int64, ascending: the positions of this rank's queries.
         keys: those of its keys and values. They equal `rows` if there are as many keys as queries.
         pairs: for each rank, the visible pairs of its queries.
+        fetched: how many keys this rank attends over, its own among them.
     """
 
     def __init__(self, mask: attention.IntervalMask, group: Group = None) -> None:
@@ -45,6 +46,7 @@ class ShardedAttention:
         needed, arrival = part.needed_keys(block), of_keys.argsort(stable=True)
         self._routes = Routes.of(ranks, ranks.gather(needed.to(torch.uint8))[:, self.keys].bool())
         self._mask, self._twice = part.over(arrival[needed[arrival]])
+        self.fetched = self._mask.shape[3]
 
     def shard(self, tensor: Tensor, dim: int = 1) -> Tensor:
         """This rank's rows of a tensor that has all Sq of them along `dim`, such as tokens, positions or labels."""
