@@ -97,10 +97,14 @@ def test_decoding_with_left_padding(pair, absorbed, batch, name):
 def test_a_cache_keeps_its_tokens_as_it_grows(pair, absorbed, batch, monkeypatch, format):
     _, patched = pair(mla_cache=format)
     capacities = set()
+
+    def note(model, cache):
+        capacities.update(layer.rows.shape[1] for layer in cache.layers if hasattr(layer, "rows"))
+
     with absorbed(4 * STEPS):
         roomy = decode(patched, batch[0])
         monkeypatch.setattr("fusewright.models.latent.history.GROWTH", 1)
-        tight = decode(patched, batch[0], None, lambda _, cache: capacities.add(cache.layers[0].rows.shape[1]))
+        tight = decode(patched, batch[0], None, note)
     assert len(capacities) == 2 and gap(tight, roomy) <= 1e-3
 
 
@@ -129,8 +133,15 @@ def test_transformers_generate(pair, absorbed, batch, options):
     assert gap(outs[1].logits[-1], outs[0].logits[-1]) <= accuracy.CHAIN
 
 
-def test_guessed_tokens_are_cropped(pair, batch):
+def test_guessed_tokens_are_cropped(pair, absorbed, batch):
+    @torch.no_grad()
+    def guess(model, cache):
+        model(batch[0][:, :2], None, None, cache)
+        cache.crop(-2)
+
     stock, patched = pair()
+    with absorbed(2 * STEPS):
+        assert gap(decode(patched, batch[0], None, guess), decode(stock, batch[0])) <= accuracy.CHAIN
     ids, options = batch[0][:1, :4].repeat(1, 3), dict(max_new_tokens=8, prompt_lookup_num_tokens=3)
     with fusewright.backend("reference"):
         assert torch.equal(patched.generate(ids, **options), stock.generate(ids, **options))
@@ -191,7 +202,7 @@ def test_changes_between_steps_are_followed(pair, absorbed, batch, change, layer
         assert gap(decode(patched, *batch, change), decode(stock, *batch, change)) <= accuracy.CHAIN
 
 
-def test_a_stock_cache_is_taken_over(pair, absorbed, batch):
+def test_a_cache_from_before_the_patch_is_taken_over(pair, absorbed, batch):
     stock, patched = pair()
     models.unpatch(patched)
     with absorbed(2 * STEPS):
@@ -202,10 +213,11 @@ def test_a_stock_cache_is_taken_over(pair, absorbed, batch):
 
 def test_a_cache_from_inference_mode_goes_on_outside_it(pair, absorbed, batch):
     logits = []
-    with absorbed(2):
+    with absorbed(4):
         for model in pair():
             with torch.inference_mode():
-                cache = cache_of(model(batch[0][:, :-1], use_cache=True))
+                cache = cache_of(model(batch[0][:, :-2], use_cache=True))
+                model(batch[0][:, -2:-1], **cache)
             with torch.no_grad():
                 logits.append(model(batch[0][:, -1:], **cache).logits.float())
     assert gap(*logits) <= accuracy.CHAIN

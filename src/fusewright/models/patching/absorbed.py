@@ -144,8 +144,10 @@ def forward(layer: Any, stock: Callable[..., Any], *arguments: Any, **named: Any
     state = vars(layer)[STATE]
     given = {**dict(zip(state.parameters, arguments, strict=False)), **named}
     cache, hidden = given.get("cache", given.get("past_key_values")), given["hidden_states"]
-    is_wanted = state.format != "native" or devices.has_kernels(hidden.device)
-    if cache is None or torch.compiler.is_compiling() or not (is_wanted or backends.forced()):
+    if cache is None or torch.compiler.is_compiling():
+        return stock(*arguments, **named)
+    is_faster = hidden.shape[1] == 1 and (devices.has_kernels(hidden.device) or backends.forced())
+    if state.format == "native" and not is_faster:
         return stock(*arguments, **named)
     history = _history(layer, cache, hidden, state.format)
     outcome: object = history
