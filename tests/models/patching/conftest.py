@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "deepseek_v3": dict(MLA, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128),
     "llama4_text": dict(GROUPED, attention_chunk_size=6, num_local_experts=2, intermediate_size_mlp=32),
     "modernbert": dict(local_attention=6, cls_token_id=1, sep_token_id=2),
+    "qwen2_moe": dict(GROUPED, num_experts=4, moe_intermediate_size=16, shared_expert_intermediate_size=16),
     "gpt2": dict(attn_pdrop=0.0),
 }
 

@@ -36,7 +36,7 @@ def gradients(model, logits):
     return torch.autograd.grad(logits.sin().mean(), list(model.parameters()))
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "llama4_text", "modernbert"])
+@pytest.mark.parametrize("name", [*DECODERS, "llama4_text", "modernbert", "qwen2_moe"])
 def test_padded_and_plain_batches(tiny, served, name):
     model = tiny(name)
     plain, padded = model(TOKENS).logits, model(TOKENS, attention_mask=PADDING).logits[REAL]

@@ -10,7 +10,7 @@ import torch
 from transformers.masking_utils import prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from fusewright.attention.masks import interval, ranges
+from fusewright.attention.masks import interval
 from fusewright.models.patching.attention.packing import Packing, runs
 
 
@@ -72,8 +72,8 @@ def build(request: dict[str, Any], packing: Packing | None) -> interval.Interval
     if packing is not None:
         start, end = start.maximum(packing.start), packing.end
     if packing is None or packing.positions is None:
-        if window is not None:
-            start, end = ranges.narrowed(start, end, own_rows, (window - 1, None) if causal else (window, window))
+        if window is not None:  # it is 0 in a mask that some models make and never use
+            start, end = start.maximum(own_rows - window), end.minimum(own_rows + window + (0 if causal else 1))
         if causal or queries == keys:
             first, after = runs(torch.nn.functional.pad((~_neighbours(request, ahead=False)).cumsum(-1), (1, 0)))
             start, end = start.maximum(first + shift), end.minimum(after + shift)
