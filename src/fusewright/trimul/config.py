@@ -107,10 +107,9 @@ def _project(shape: Shape, stash: bool, target: Target) -> Buffers:
 def _finish(shape: Shape, stash: bool, target: Target) -> Buffers:
     dim, hidden = blocks(shape.dim), blocks(shape.hidden)
     source, weights = (hidden, dim * hidden) if stash else (dim, dim * (hidden + blocks(shape.gate_width)))
-    if dim == hidden == 1:
-        return Buffers(3, 2, 1, 2)
     depths = range(max(source, hidden), 0, -1)
     wishes = [Buffers(2, min(source, depth), min(hidden, depth), outs) for depth in depths for outs in (2, 1)]
+    wishes = [Buffers(3, 2, 1, 2), Buffers(3, 1, 1, 2)] * (dim == hidden == 1) + wishes
     rooms = [_room(wish, 2 if stash else shape.pair_bytes, shape.out_bytes, target) for wish in wishes]
     for wish, room in zip(wishes, rooms, strict=True):
         if room >= weights and wish.pair_slots >= min(source, 2):

@@ -43,28 +43,36 @@ def finish(x: torch.Tensor, t: torch.Tensor, weights: Weights, gating: str, eps:
     return linear(mixed * gate, weights.out, weights.out_bias)
 
 
-def update(pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options) -> torch.Tensor:
+def update(
+    pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result, and t."""
     x = normalize(pair, weights, options.eps)
     a, b = project(x, mask, weights)
     t = contract(a, b, options.direction)
     del a, b
     out = finish(x, t, weights, options.gating, options.out_eps)
-    return pair + out if options.residual else out
+    return pair + out if options.residual else out, t
 
 
-def _widened(pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options) -> torch.Tensor:
+def _widened(
+    pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
     wide = torch.promote_types(pair.dtype, torch.float32)
     weights = Weights._make(tensor if tensor is None else tensor.to(wide) for tensor in weights)
-    return update(pair.to(wide), mask, weights, options).to(options.dtype)
+    return update(pair.to(wide), mask, weights, options)
 
 
 def forward(
     pair: torch.Tensor, mask: torch.Tensor | None, weights: Weights, options: Options
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Computes in fp32 or fp64. Its backward always recomputes, so zeros stand for t."""
-    out, t = call.empty_results(pair, weights, options)
+    """Computes in fp32 or fp64. A kept t is padded as the kernels pad it, so any backend can take the backward."""
+    out, kept = call.empty_results(pair, weights, options)
     with torch.autocast(pair.device.type, enabled=False):
-        return out.copy_(_widened(pair, mask, weights, options)), t.zero_()
+        result, t = _widened(pair, mask, weights, options)
+    if options.keep:
+        kept.zero_()[..., : t.shape[2], : t.shape[3]] = t
+    return out.copy_(result), kept
 
 
 def backward(
@@ -79,7 +87,7 @@ def backward(
     present = {name: tensor for name, tensor in weights._asdict().items() if tensor is not None}
 
     def run(pair: torch.Tensor, present: dict[str, torch.Tensor]) -> torch.Tensor:
-        return _widened(pair, mask, Weights(**present), options)
+        return _widened(pair, mask, Weights(**present), options)[0].to(options.dtype)
 
     with torch.autocast(pair.device.type, enabled=False):
         d_pair, d_weights = torch.func.vjp(run, pair, present)[1](d_out)

@@ -77,7 +77,7 @@ class Problem:
 
     def plain(self, pair: torch.Tensor, weights: Weights, mask: torch.Tensor | None) -> torch.Tensor:
         options = Options(self.direction, self.gating, self.residual, 1e-5, 1e-5, pair.dtype, pair.dtype)
-        return reference.update(pair, mask, weights, options)
+        return reference.update(pair, mask, weights, options)[0]
 
     def run(self, layer: Layer) -> dict[str, torch.Tensor]:
         """The output and any gradients. Leaves are new each time, so autograd ties none to an earlier stream."""
