@@ -119,6 +119,8 @@ def test_every_width_has_a_config_that_fits():
         if config.hopper_obstacle(shape) is None:
             chosen = config.choose(shape, SM_90, hopper=True)
             assert not chosen.stash or dim * out >= 2 * hidden
+            room = config._room(chosen.finish, 2 if chosen.stash else pair, out, SM_90)
+            assert room >= max(chosen.finish.weight_slots, 2)
             for buffers in chosen.project, chosen.finish:
                 assert buffers.weight_slots % buffers.weight_step == 0
                 assert buffers.weight_slots == 0 or buffers.weight_slots > 2 * buffers.weight_step

@@ -20,6 +20,7 @@ class Entry:
     spread: float | None = None  # between the quartiles of the turns, over the median
     error: float | None = None
     problem: str | None = None
+    peak_bytes: int | None = None  # of a peer; ours is the measurement's
 
 
 @dataclass
@@ -110,6 +111,7 @@ class Bench:
         try:
             contender = peer.build()
             _, verdict = checking.attempt(contender.trial)
+            peak_bytes = timing.peak_bytes(contender.calls[0], self._inputs.device)
             stopwatch = timing.stopwatch(contender.calls, case.timer, self._inputs.device)
         except Exception as error:
             problem = accuracy.describe(error)
@@ -117,4 +119,4 @@ class Bench:
                 self._broken_peers[peer.name] = problem
             return Entry(problem=problem), None
         self.working_peers[peer.name] = peer.package
-        return Entry(error=verdict.error, problem=verdict.problem), stopwatch
+        return Entry(error=verdict.error, problem=verdict.problem, peak_bytes=peak_bytes), stopwatch

@@ -121,9 +121,15 @@ def _finish(shape: Shape, stash: bool, target: Target) -> Buffers:
 def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
     machine = target.multiprocessors, target.has_dependent_launch
     if not hopper:
-        narrow = shape.inner_bytes == 4 or target.vendor == "hip"
-        tiling = Tiling(64, 64, 32, 4, 2) if narrow else Tiling(128, 64, 64, 8, 2)
-        return Config(tiling, tiling, False, "chunked", *machine)
+        if shape.inner_bytes == 4:
+            tilings = (Tiling(32, 64, 16, 4, 2),) * 2
+        elif target.vendor == "hip":
+            tilings = (Tiling(64, 64, 32, 4, 2),) * 2
+        else:
+            tilings = Tiling(128, 64, 64, 8, 2), Tiling(128, 64, 32, 8, 2)
+        if shape.hidden_gate and shape.hidden > 2 * BLOCK:  # the last stage holds all of a tile's hidden channels
+            tilings = tilings[0], replace(tilings[1], pairs=tilings[1].pairs // 2, warps=8)
+        return Config(*tilings, False, "chunked", *machine)
     # Writing the gate and reading it back must move fewer bytes than reading the pair again.
     stash = shape.hidden_gate and not shape.residual and shape.dim * shape.pair_bytes > 4 * shape.hidden
     fused = shape.dim == shape.hidden == FUSED_BACKWARD_WIDTH and not shape.hidden_gate

@@ -118,8 +118,8 @@ def trimul_undo(
     copy_tile(gate_weights, [0, 0], loaded, weights.index(1))
     traffic.fill(gradients, walk, 1, not LAST)
     channels = gl.arange(0, WIDTH, gl.SliceLayout(1, BY_CHANNEL))
-    bias, half_gate_bias = gl.load(value_bias + channels), gl.load(gate_bias + channels)
-    d_bias, d_gate_bias = gl.zeros_like(bias), gl.zeros_like(bias)
+    d_bias = gl.zeros([WIDTH], gl.float32, gl.SliceLayout(1, BY_CHANNEL))
+    d_gate_bias = d_bias
     d_weights, d_gate_weights = (
         gl.zeros([WIDTH, WIDTH], gl.float32, WEIGHTS),
         gl.zeros([WIDTH, WIDTH], gl.float32, WEIGHTS),
@@ -137,7 +137,8 @@ def trimul_undo(
         tma.store_wait(0)  # the last tile's results leave through `outbox` and `d_values`
         barrier()
 
-        zero = opaque_zero(tile.column)
+        zero = opaque_zero(tile.column)  # the biases come from L1 each time, since no registers are left for them
+        bias, half_gate_bias = gl.load(value_bias + zero + channels), gl.load(gate_bias + zero + channels)
         logits = _start(weights.index(zero + 1), x.rows.index(zero).permute((1, 0)), BY_CHANNEL)
         values = _start(weights.index(zero), u.rows.index(zero).permute((1, 0)), BY_CHANNEL)
         if carried is not None:
