@@ -12,7 +12,8 @@ CLASSIFIED_TILES, LISTED_TILES = 64, 128  # at a time, in the two kernels that p
 DELTA_ROWS = 64
 MOST_DIM = 256
 LARGE_CAP = 256  # up to this soft cap, a short form of tanh keeps scores within 2e-4
-WORKSPACE_BYTES = 512 * 2**20  # for stored dS
+WORKSPACE_BYTES = 512 * 2**20  # for stored dS and copied KV heads
+MOST_COPIED_BYTES = 128 * 2**20
 LEAST_SPLIT_ROWS = 2048  # of a KV head's queries; with fewer, copying that head costs more than idling
 SECTION_BYTES = 24 * 2**20  # what the heads that are in progress together may stream: half of an H100's L2
 
@@ -41,8 +42,9 @@ class Tiling:
     second_stages: int = 2  # on Hopper: of V, dS or dO
     kept_stages: int = 1  # on Hopper: of what is kept. With 2, the next piece of work arrives during this one
     registers: tuple[int, int] = (240, 24)  # on Hopper: for a thread that multiplies, and for one of the loader
-    late_wait: bool = False  # on Hopper: whether a warpgroup's exponentials run under a product of its own
+    late_wait: bool = False  # "forward" and "dq": whether the exponentials run under the warpgroup's own product
     stores: bool = False  # on Hopper: whether it writes dS to the workspace, for "dq_product"
+    early_dv: bool = False  # "narrow" and "fused": whether dS is computed under the dV product, which takes registers
     warps: int = 4  # on Hopper, of each role
 
     @property
@@ -81,14 +83,20 @@ class Config:
 HOPPER_TILINGS = {
     (64, 64): Tilings(
         forward=Tiling("forward", 128, 128, 3, 3, kept_stages=2, late_wait=True),
-        recomputed=(Tiling("narrow", 128, 128, 3, 3, kept_stages=2), Tiling("dq", 128, 128, 3, 3, kept_stages=2)),
+        recomputed=(
+            Tiling("narrow", 128, 128, 3, 3, kept_stages=2, early_dv=True),
+            Tiling("dq", 128, 128, 3, 3, kept_stages=2, late_wait=True),
+        ),
         fused=(Tiling("fused", 128, 128, 2, 2, kept_stages=2),),
     ),
     (128, 128): Tilings(
         forward=Tiling("forward", 128, 128, 2, 2, kept_stages=2),
-        recomputed=(Tiling("narrow", 64, 128, 3, 2, kept_stages=2), Tiling("dq", 128, 128, 2, 2)),
+        recomputed=(
+            Tiling("narrow", 64, 128, 3, 2, kept_stages=2, early_dv=True),
+            Tiling("dq", 128, 128, 2, 2, late_wait=True),
+        ),
         stored=(Tiling("narrow", 64, 128, 3, 3, stores=True), Tiling("dq_product", 128, 64, 6, 6, kept_stages=2)),
-        fused=(Tiling("fused", 64, 128, 2, 2),),
+        fused=(Tiling("fused", 64, 128, 2, 2, early_dv=True),),
     ),
     (192, 128): Tilings(
         forward=Tiling("forward", 128, 128, 2, 2),
@@ -101,7 +109,7 @@ HOPPER_TILINGS = {
         stored=(Tiling("wide", 64, 64, 2, 2, stores=True), Tiling("dq_product", 128, 64, 4, 4, kept_stages=2)),
     ),
 }
-CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)  # 128 rows leave no registers for the soft cap
+CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)
 
 
 def blocks(length: int, size: int = TILE) -> int:
@@ -129,13 +137,18 @@ def _portable_tilings(width: int, target: Target) -> Tilings:
     )
 
 
+def _copied_bytes(shape: Shape, copies: int) -> int:
+    """Of k, v and their gradients."""
+    return 4 * shape.batch * shape.keys * shape.kv_heads * (shape.dim + shape.value_dim) * copies if copies > 1 else 0
+
+
 def _kv_copies(shape: Shape, target: Target) -> int:
     """Causal blocks are uneven, so it takes two for each multiprocessor to keep them all busy."""
     group, count = shape.heads // shape.kv_heads, shape.batch * shape.kv_heads * blocks(shape.keys)
     if group * shape.queries < LEAST_SPLIT_ROWS:
         return 1
-    enough = (copies for copies in range(1, group) if count * copies >= 2 * target.multiprocessors)
-    return next((copies for copies in enough if group % copies == 0), group)
+    possible = [n for n in range(1, group + 1) if group % n == 0 and _copied_bytes(shape, n) <= MOST_COPIED_BYTES]
+    return next((copies for copies in possible if count * copies >= 2 * target.multiprocessors), possible[-1])
 
 
 def _stored_bytes(shape: Shape) -> int:
@@ -143,27 +156,31 @@ def _stored_bytes(shape: Shape) -> int:
     return 2 * shape.heads // shape.kv_heads * blocks(shape.queries) * blocks(shape.keys) * TILE**2
 
 
-def _stored_heads(shape: Shape, tiling: Tiling, target: Target) -> int:
+def _stored_heads(shape: Shape, tiling: Tiling, target: Target, room: int) -> int:
     """How many KV heads a round of the stored backward takes. 0 if its rounds would leave too much of the GPU idle."""
-    heads, fit = shape.batch * shape.kv_heads, WORKSPACE_BYTES // _stored_bytes(shape)
+    heads, fit = shape.batch * shape.kv_heads, room // _stored_bytes(shape)
     if fit == 0 or fit >= heads:
         return min(fit, heads)
     round_heads = blocks(heads, blocks(heads, fit))
     count = round_heads * blocks(shape.keys, tiling.keys)
     waves = blocks(count, target.multiprocessors)
-    return round_heads if waves > 1 and count >= 0.85 * waves * target.multiprocessors else 0
+    return round_heads if waves > 1 and count >= 0.8 * waves * target.multiprocessors else 0
 
 
-def _backward(shape: Shape, tilings: Tilings, target: Target, deterministic: bool) -> tuple[tuple[Tiling, ...], int]:
+def _backward(
+    shape: Shape, tilings: Tilings, target: Target, deterministic: bool, room: int
+) -> tuple[tuple[Tiling, ...], int]:
     """The kernels, and if they store dS the KV heads of a round."""
     if tilings.fused and not deterministic:
         return tilings.fused, 0
     # A mask may make rounds short. The narrow kernel gains too little from them to take that risk.
     if tilings.stored and not (shape.masked and tilings.stored[0].kernel == "narrow"):
-        if round_heads := _stored_heads(shape, tilings.stored[0], target):
+        if round_heads := _stored_heads(shape, tilings.stored[0], target, room):
             return tilings.stored, round_heads
     keys, queries = tilings.recomputed
-    return (CAPPED_NARROW if shape.capped and keys.kernel == "narrow" else keys, queries), 0
+    if shape.capped and keys.kernel == "narrow":  # the soft cap takes the registers that these tilings leave
+        return (CAPPED_NARROW, replace(queries, late_wait=False)), 0
+    return (keys, queries), 0
 
 
 def _pass(tiling: Tiling, shape: Shape, stored_heads: int) -> Pass:
@@ -186,8 +203,11 @@ def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, determ
         widths = _portable_width(shape.dim), _portable_width(shape.value_dim)
         tilings = _portable_tilings(max(widths), target)
     kv_copies = _kv_copies(shape, target) if backward else 1
+    room = max(0, WORKSPACE_BYTES - _copied_bytes(shape, kv_copies))
     shape = replace(shape, kv_heads=shape.kv_heads * kv_copies)
-    chosen, stored_heads = _backward(shape, tilings, target, deterministic) if backward else ((tilings.forward,), 0)
+    chosen, stored_heads = (
+        _backward(shape, tilings, target, deterministic, room) if backward else ((tilings.forward,), 0)
+    )
     return Config(
         *widths,
         passes=tuple(_pass(tiling, shape, stored_heads) for tiling in chosen),
