@@ -84,8 +84,12 @@ def uniform_dispatch(model, tokens, ranks):
 
 
 @functools.cache
-def documents(length):
-    return twelve.build("causal-document", length, torch.device("cpu"))
+def named_mask(name, length):
+    return twelve.build(name, length, torch.device("cpu"))
+
+
+def attention_case(measured, mask, length, columns):
+    return "Attention", "attention", measured, None, lambda ranks: attention(named_mask(mask, length), columns, ranks)
 
 
 def expert_cases(model, tokens):
@@ -101,8 +105,9 @@ CASES = [
     *(case for sizes in (("qwen3-30b", 16), ("qwen3-30b", 4096), ("mixtral", 4096)) for case in expert_cases(*sizes)),
     ("Decode", "mla", "long/bf16/1x131072", "bf16/paged/4x1024", functools.partial(decode, 1, 16)),
     ("Decode", "mla", "bf16/paged/256x8192", "bf16/paged/4x1024", functools.partial(decode, 256, 16)),
-    ("Attention", "attention", "32k/causal-document", None, lambda ranks: attention(documents(2**15), 4096, ranks)),
-    ("Attention", "attention", "128k/causal-document", None, lambda ranks: attention(documents(2**17), 512, ranks)),
+    attention_case("masks/128/causal-document", "causal-document", 8192, 4 * 4096),
+    attention_case("32k/forward + 32k/backward", "causal", 32_768, 4096),
+    attention_case("128k/forward + 128k/backward", "causal", 131_072, 512),
     ("Triangles", "trimul", "bf16/2048", None, functools.partial(triangle, 2048, 128)),
 ]
 
@@ -126,9 +131,10 @@ def table(options, cases=CASES):
     for title, family, name, short, cost_of in cases:
         times, costs = measured_times(options.results, family), [cost_of(ranks) for ranks in RANKS]
         sent = " / ".join(f"{cost.sent / 1e6:,.{2 if cost.sent < 1e7 else 0}f}" for cost in costs)
-        if name in times and short in (None, *times):
-            speedups = [f"{times[name] / predict(times[name], times.get(short, 0), c, options):.1f}" for c in costs]
-            rows.append([title, f"`{name}`", f"{times[name]:,.0f}", sent, *speedups])
+        if times.keys() >= {*name.split(" + "), short} - {None}:
+            alone = sum(times[part] for part in name.split(" + "))
+            speedups = [f"{alone / predict(alone, times.get(short, 0), cost, options):.1f}" for cost in costs]
+            rows.append([title, f"`{name}`", f"{alone:,.0f}", sent, *speedups])
         else:
             rows.append([title, f"`{name}`", "not measured", sent, *["no prediction"] * len(RANKS)])
     assumed = (
