@@ -61,7 +61,7 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="session")
 def verdict(run_python, checkpoints, tmp_path_factory, request):
     """Asserts that a check passed on every rank. A world is started once, for all its checks that were selected."""
-    needs_models = {"loading", "generating"}
+    needs_models = {"loading", "generating", "documentation"}
 
     @functools.cache
     def start(world):

@@ -5,6 +5,7 @@ A rank writes FOLDER/CHECK-RANK.txt, which holds "passed" or a traceback.
 """
 
 import gc
+import importlib
 import os
 import sys
 import traceback
@@ -40,6 +41,10 @@ def run(rank, folder, kind, backend, size):
 
 if __name__ == "__main__":
     folder, kind, backend, size = sys.argv[1:]
-    start = "fork" if kind == "cpu" and sys.platform == "linux" else "spawn"  # forking saves each rank the imports
+    start = "fork" if kind == "cpu" and sys.platform == "linux" else "spawn"
+    if start == "fork":  # these take seconds, which the ranks then share
+        importlib.import_module("torch._dynamo")
+        if "loading" in os.environ["CHECKS"]:
+            importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
     arguments = Path(folder), kind, backend, int(size)
     torch.multiprocessing.start_processes(run, arguments, int(size), start_method=start)
