@@ -7,6 +7,7 @@ allocated during the call, weights and prefill included. "compiled" is transform
 through torch.compile; that takes minutes, so it must be asked for. A JSON file that exists keeps its other entries.
 """
 
+import contextlib
 import gc
 import json
 import time
@@ -174,9 +175,11 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     figures: dict[str, Any] = dict(logit_gap=gap(ids[-1]), logit_gap_to_another_history=gap(other))
     if profile:
         figures["kernels"] = kernel_times(advance, device)
-    for block in (module for module in model.modules() if isinstance(module, SparseBlock)):
-        block.switch_mlp.register_forward_pre_hook(lambda _, given: chosen.append(len(given[1].unique())))
-    step()
+    with contextlib.ExitStack() as hooks:  # a model with a hook takes neither the fused step nor a graph
+        for experts in (module.switch_mlp for module in model.modules() if isinstance(module, SparseBlock)):
+            hook = experts.register_forward_pre_hook(lambda _, given: chosen.append(len(given[1].unique())))
+            hooks.enter_context(hook)
+        step()
     return figures | dict(experts_read_in_a_layer=sum(chosen) / len(chosen))
 
 

@@ -186,3 +186,12 @@ def test_the_benchmark(tmp_path):
     row = json.loads((tmp_path / "out").read_text())["rows"]["v2-lite-batch"]
     assert row["ours"]["logit_gap"] < row["ours"]["logit_gap_to_another_history"] / 4
     assert row["ours"]["kernels"] and row["ours"]["milliseconds"] > 0 and row["stock"]["milliseconds"] > 0
+
+
+def test_the_benchmarks_check_leaves_the_model_as_it_was(device):
+    pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "generation.py"))
+    row = script["Row"](script["V2_LITE"] | script["SMALL"], 1, 16)
+    model, ids = script["packed_model"](row, device), torch.arange(16, device=device)[None]
+    assert script["examine"](model, row, ids, False)["experts_read_in_a_layer"] == 6
+    assert models.generate(model, ids, max_new_tokens=1).obstacle is None
