@@ -68,6 +68,7 @@ def test_a_patched_layer_with_left_padding(script):
     ids = torch.randint(1, 1000, (2, 80), device="cuda")
     mask = (torch.arange(80) >= torch.tensor([[0], [70]])).long().cuda()
     options = dict(attention_mask=mask, max_new_tokens=2, return_dict_in_generate=True, output_logits=True)
+    options |= dict(prefix_allowed_tokens_fn=lambda row, so_far: [5])  # or a near tie could part the two runs
     with fusewright.trace() as calls:
         ours, theirs = (model.generate(ids, **options).logits[1] for model in (patched, stock))
     assert [call.operator for call in calls].count("mla.decode") == 1
