@@ -151,7 +151,8 @@ def generate(
         def step() -> None:
             tokens.copy_(choose(decoder.step(tokens)))
 
-        for chosen in replay.read_back(tokens, replay.Replayed(step, device) if graph else step, max_new_tokens):
+        advance = replay.Replayed(step, device) if graph else step  # named, so that the graph outlives the loop
+        for chosen in replay.read_back(tokens, advance, max_new_tokens):
             times.append(time.perf_counter())
             for index in running:
                 results[index].append(chosen[index])
