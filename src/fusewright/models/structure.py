@@ -6,24 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+DECORATORS = "torch.", "kernels."  # packages with whose decorators transformers wraps its forwards
+
+
+def _origin(function: Any) -> str:
+    """The module that holds its code. After `functools.wraps`, `__module__` names that of the wrapped function."""
+    function = getattr(function, "func", function)
+    origin = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    is_decorator = origin.startswith(DECORATORS) and hasattr(function, "__wrapped__")
+    return _origin(function.__wrapped__) if is_decorator else origin
+
 
 def _is_foreign(function: Callable[..., Any]) -> bool:
     """transformers' own hooks only collect outputs on request, and `patch` keeps what a module computes."""
-    origin = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return not origin.startswith(("transformers.", "fusewright."))
+    return not _origin(function).startswith(("transformers.", "fusewright."))
+
+
+def _stock_class(module: nn.Module) -> Any:
+    """transformers' class from which the module takes its forward, or None."""
+    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    return owner if owner.__module__.startswith("transformers.models.") else None
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether someone has hooked or replaced the module's forward, so that it must be called."""
+    """Whether someone has hooked the module, or replaced its forward or its class's, so that it must be called."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    replaced = vars(module).get("forward")
-    return any(map(_is_foreign, hooks)) or (replaced is not None and _is_foreign(replaced))
+    forwards = vars(module).get("forward"), getattr(_stock_class(module), "forward", None)
+    return any(_is_foreign(each) for each in (*hooks, *forwards) if each is not None)
 
 
 def stock_name(module: nn.Module) -> str | None:
     """The name of transformers' class whose forward the module has, if it has one's."""
-    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
-    return owner.__name__ if owner.__module__.startswith("transformers.models.") else None
+    owner = _stock_class(module)
+    return None if owner is None or _is_foreign(owner.forward) else owner.__name__
 
 
 def is_plain_norm(module: nn.Module) -> bool:

@@ -1,3 +1,4 @@
+import functools
 import json
 import runpy
 import subprocess
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 from fusewright import models
 from fusewright.cli import app
 from fusewright.cli.generate import _Printer
+from fusewright.models.generation.api import make_decoder
 from fusewright.models.generation.sampling import Sampler, Sampling
 
 
@@ -46,6 +48,24 @@ def test_a_hook_is_called_at_every_step(tiny, prompts):
     model, calls = tiny("llama", bits=None), []
     model.model.layers[0].register_forward_hook(lambda *_: calls.append(None))
     assert "hook" in models.generate(model, prompts, max_new_tokens=5).obstacle and len(calls) == 5
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("part", ["self_attn", "input_layernorm"])
+def test_a_replaced_forward_is_called(tiny, prompts, assert_greedy, monkeypatch, part, on_class):
+    model = tiny("llama", bits=None)
+    module = getattr(model.model.layers[0], part)
+    stock = (type(module) if on_class else module).forward
+
+    @functools.wraps(stock)
+    def negated(*arguments, **named):
+        out = stock(*arguments, **named)
+        return -out if isinstance(out, torch.Tensor) else (-out[0], *out[1:])
+
+    monkeypatch.setattr(type(module) if on_class else module, "forward", negated)
+    result = models.generate(model, prompts, max_new_tokens=5)
+    assert_greedy(model, result, 5)
+    assert result.obstacle and not make_decoder(model, 1, 32, "native", True)[1]
 
 
 def test_forms_of_prompts(tiny, prompts):

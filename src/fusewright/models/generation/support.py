@@ -28,7 +28,7 @@ def _shared_obstacle(model: Any) -> str | None:
     if "dynamic" in (kind := model.config.rope_parameters["rope_type"]) or kind == "longrope":
         return f"its {kind} RoPE changes with the length"
     if any(map(structure.is_watched, model.modules())):
-        return "a module has a hook"
+        return "a module has a hook or a replaced forward"
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
         return "it is on several devices"
     return None
@@ -38,7 +38,7 @@ def _attention_obstacle(attention: Any, tokens: int) -> str | None:
     if latent.is_latent(attention):
         return latent.obstacle(attention)
     if not _is_known(attention, "Attention"):
-        return f"it has a {type(attention).__name__}"
+        return f"the fused step does not know the forward of its {type(attention).__name__}"
     window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
     if window is not None and window < tokens:
         return f"it has a sliding window of {window} tokens"
@@ -50,7 +50,7 @@ def _attention_obstacle(attention: Any, tokens: int) -> str | None:
 def fusion_obstacle(model: Any, dtype: object, tokens: int) -> str | None:
     """Why `model` must run its own forward, for requests of up to `tokens` tokens."""
     if not (_is_known(model, "ForCausalLM") and _is_known(model.model, "Model")):
-        return f"the fused step does not know {type(model).__name__}"
+        return f"the fused step does not know the forward of this {type(model).__name__}"
     if dtype not in checks.HALF_DTYPES:
         return f"it is in {dtype}, and not in bf16 or fp16"
     for name, module in model.model.named_modules():
@@ -58,7 +58,7 @@ def fusion_obstacle(model: Any, dtype: object, tokens: int) -> str | None:
             return f"its {name} is a {type(module).__name__}"
     for layer in model.model.layers:
         if not _is_known(layer, "DecoderLayer"):
-            return f"it has a {type(layer).__name__}"
+            return f"the fused step does not know the forward of its {type(layer).__name__}"
         if reason := _attention_obstacle(layer.self_attn, tokens):
             return reason
     return _shared_obstacle(model)
