@@ -263,3 +263,23 @@ def test_the_report_names_what_stands_in_the_way(tiny):
     assert "a multiple of 32" in models.patch(model, mla_cache="mxfp4").left["model.layers.0.self_attn"]
     adapt(model, None)
     assert list(left := models.patch(model).left) == ["model.layers.0.self_attn"] and "adapter" in str(left)
+
+
+def test_a_layer_whose_forward_was_replaced_is_left(pair, absorbed, batch):
+    both = pair()
+    for model in both:
+        models.unpatch(model)
+        layer = model.model.layers[0].self_attn
+        layer.forward = lambda *arguments, stock=layer.forward, **named: (-stock(*arguments, **named)[0], None)
+    assert "replaced its forward" in models.patch(both[1]).left["model.layers.0.self_attn"]
+    with absorbed(STEPS):
+        ours = decode(both[1], *batch)
+    assert gap(ours, decode(both[0], *batch)) <= accuracy.CHAIN
+
+
+def test_device_hooks_do_not_stand_in_the_way(pair, absorbed, batch):
+    hooks, (_, patched) = pytest.importorskip("accelerate.hooks"), pair()
+    hooks.add_hook_to_module(patched.model.layers[0].self_attn, hooks.ModelHook())
+    assert not models.patch(patched).left
+    with absorbed(2 * STEPS):
+        decode(patched, *batch)

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -86,6 +87,13 @@ def test_calls_that_the_fused_layer_cannot_serve_stay_stock(tree, inputs, change
     mask.requires_grad_(change == "learnt mask")
     found, calls = fused_calls(lambda: layer(pair, mask))
     assert calls == 0 and torch.equal(found, type(layer).forward(layer, pair, mask))
+
+
+def test_a_layer_whose_forward_was_replaced_is_left(tree, inputs):
+    layer, stock = tree["fits"], tree["fits"].forward
+    layer.forward = functools.wraps(stock)(lambda *arguments: -stock(*arguments))
+    assert "replaced its forward" in models.patch(tree).left["fits"]
+    assert torch.equal(fused_calls(lambda: layer(*inputs))[0], -stock(*inputs))
 
 
 def test_esmfold_folds_as_before_and_says_what_is_not_accelerated():

@@ -51,6 +51,13 @@ def assign(module: nn.Module, name: str, value: object, *, on: object = None) ->
     _assign(module, module if on is None else on, (name,), value)
 
 
+def wrap_obstacle(module: nn.Module) -> str | None:
+    """For a change that runs in place of the forward, and knows only what the class's own computes."""
+    forward = vars(module).get(INNER_FORWARD, vars(module).get("forward"))
+    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return None if is_own else "someone has replaced its forward, which ours would skip"
+
+
 def wrap(module: nn.Module, method: str, function: Callable[..., Any]) -> None:
     """A call of the method becomes `function(module, stock, *arguments, **named)`, and keeps its signature."""
     names: tuple[str, ...] = (method,)

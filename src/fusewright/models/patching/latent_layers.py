@@ -8,7 +8,7 @@ from fusewright.models.patching.kind import Site
 
 
 def obstacle(site: Site) -> str | None:
-    if reason := layers.obstacle(site.module):
+    if reason := layers.obstacle(site.module) or edits.wrap_obstacle(site.module):
         return reason
     if str(getattr(site.module.config, "_attn_implementation", None)).endswith("flex_attention"):
         return "padding cannot be read from FlexAttention's masks; set sdpa first"

@@ -23,7 +23,7 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def obstacle(site: Site) -> str | None:
-    return TriangleMultiplication.obstacle(site.module)
+    return edits.wrap_obstacle(site.module) or TriangleMultiplication.obstacle(site.module)
 
 
 def _intact(module: nn.Module, fused: nn.Module) -> bool:
