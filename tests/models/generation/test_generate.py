@@ -68,6 +68,12 @@ def test_a_replaced_forward_is_called(tiny, prompts, assert_greedy, monkeypatch,
     assert result.obstacle and not make_decoder(model, 1, 32, "native", True)[1]
 
 
+def test_reordered_layers_keep_their_own_caches(tiny, prompts, assert_greedy):
+    model = tiny("llama", bits=None)
+    model.model.layers = model.model.layers[::-1]
+    assert_greedy(model, models.generate(model, prompts, max_new_tokens=5), 5)
+
+
 def test_forms_of_prompts(tiny, prompts):
     model = tiny("llama", bits=None)
 

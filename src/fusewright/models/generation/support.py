@@ -56,11 +56,13 @@ def fusion_obstacle(model: Any, dtype: object, tokens: int) -> str | None:
     for name, module in model.model.named_modules():
         if name.endswith("norm") and not structure.is_plain_norm(module):
             return f"its {name} is a {type(module).__name__}"
-    for layer in model.model.layers:
+    for index, layer in enumerate(model.model.layers):
         if not _is_known(layer, "DecoderLayer"):
             return f"the fused step does not know the forward of its {type(layer).__name__}"
         if reason := _attention_obstacle(layer.self_attn, tokens):
             return reason
+        if layer.self_attn.layer_idx != index:  # by which the prefill finds a layer's cache
+            return f"its layer {index} has the layer_idx {layer.self_attn.layer_idx}"
     return _shared_obstacle(model)
 
 
