@@ -158,6 +158,22 @@ def test_bad_input(tiny, given, options, message):
         models.generate(tiny("llama", bits=None, num_hidden_layers=1), given, **options)
 
 
+def test_models_that_lack_a_cache_or_a_mask(prompts):
+    transformers = pytest.importorskip("transformers")
+
+    def make(name, **sizes):
+        config = transformers.AutoConfig.for_model(name, vocab_size=96, hidden_size=128, num_hidden_layers=2, **sizes)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    with pytest.raises(TypeError, match="RwkvForCausalLM; accepted: one whose forward returns its cache"):
+        models.generate(make("rwkv"), prompts[0])
+    model = make("xlstm", num_heads=2, qk_dim_factor=1.0)
+    with pytest.raises(ValueError, match="prompts have 1 to 14 tokens; accepted: one length"):
+        models.generate(model, prompts)
+    expected = model.generate(prompts[0][None], max_new_tokens=3)[:, -3:].tolist()
+    assert models.generate(model, prompts[0], max_new_tokens=3).tokens == expected
+
+
 def test_a_model_must_be_causal(tiny):
     for model in "a name", tiny("llama", bits=None).model:
         with pytest.raises(TypeError, match="accepted: a causal language model"):

@@ -13,10 +13,13 @@ PREFILL_TOKENS = 4096  # in one forward
 LEAST_CHUNK = 64  # tokens of each request, however many there are
 
 
+def _takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(inspect.unwrap(type(model).forward)).parameters
+
+
 def cache_keyword(model: nn.Module) -> str:
     """transformers has renamed it."""
-    parameters = inspect.signature(inspect.unwrap(type(model).forward)).parameters
-    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+    return next((name for name in ("cache", "cache_params") if _takes(model, name)), "past_key_values")
 
 
 class ForwardDecoder:
@@ -36,10 +39,17 @@ class ForwardDecoder:
             input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1,
             **{self._keyword: self._cache},
         )  # fmt: skip
+        if self._keyword not in out:
+            raise TypeError(f"model is a {type(self._model).__name__}; accepted: one whose forward returns its cache")
         self._cache = out[self._keyword]
         return out.logits[:, -1]
 
     def prefill(self, prompts: Sequence[Tensor]) -> Tensor:
+        if len(lengths := set(map(len, prompts))) > 1 and not _takes(self._model, "attention_mask"):
+            raise ValueError(
+                f"prompts have {min(lengths)} to {max(lengths)} tokens; accepted: one length,"
+                f" since {type(self._model).__name__} takes no attention_mask to hide padding"
+            )
         ids = pad_sequence(list(prompts), batch_first=True, padding_value=-1, padding_side="left").to(self._mask.device)
         self._mask[:, : ids.shape[1]] = ids >= 0
         positions, size = ((ids >= 0).cumsum(1) - 1).clamp(min=0), max(PREFILL_TOKENS // len(ids), LEAST_CHUNK)
