@@ -1,3 +1,4 @@
+import functools
 import json
 import runpy
 import subprocess
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 from fusewright import models
 from fusewright.cli import app
 from fusewright.cli.generate import _Printer
+from fusewright.models.generation.api import make_decoder
 from fusewright.models.generation.sampling import Sampler, Sampling
 
 
@@ -46,6 +48,30 @@ def test_a_hook_is_called_at_every_step(tiny, prompts):
     model, calls = tiny("llama", bits=None), []
     model.model.layers[0].register_forward_hook(lambda *_: calls.append(None))
     assert "hook" in models.generate(model, prompts, max_new_tokens=5).obstacle and len(calls) == 5
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("part", ["self_attn", "input_layernorm"])
+def test_a_replaced_forward_is_called(tiny, prompts, assert_greedy, monkeypatch, part, on_class):
+    model = tiny("llama", bits=None)
+    module = getattr(model.model.layers[0], part)
+    stock = (type(module) if on_class else module).forward
+
+    @functools.wraps(stock)
+    def negated(*arguments, **named):
+        out = stock(*arguments, **named)
+        return -out if isinstance(out, torch.Tensor) else (-out[0], *out[1:])
+
+    monkeypatch.setattr(type(module) if on_class else module, "forward", negated)
+    result = models.generate(model, prompts, max_new_tokens=5)
+    assert_greedy(model, result, 5)
+    assert result.obstacle and not make_decoder(model, 1, 32, "native", True)[1]
+
+
+def test_reordered_layers_keep_their_own_caches(tiny, prompts, assert_greedy):
+    model = tiny("llama", bits=None)
+    model.model.layers = model.model.layers[::-1]
+    assert_greedy(model, models.generate(model, prompts, max_new_tokens=5), 5)
 
 
 def test_forms_of_prompts(tiny, prompts):
@@ -132,6 +158,22 @@ def test_bad_input(tiny, given, options, message):
         models.generate(tiny("llama", bits=None, num_hidden_layers=1), given, **options)
 
 
+def test_models_that_lack_a_cache_or_a_mask(prompts):
+    transformers = pytest.importorskip("transformers")
+
+    def make(name, **sizes):
+        config = transformers.AutoConfig.for_model(name, vocab_size=96, hidden_size=128, num_hidden_layers=2, **sizes)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    with pytest.raises(TypeError, match="RwkvForCausalLM; accepted: one whose forward returns its cache"):
+        models.generate(make("rwkv"), prompts[0])
+    model = make("xlstm", num_heads=2, qk_dim_factor=1.0)
+    with pytest.raises(ValueError, match="prompts have 1 to 14 tokens; accepted: one length"):
+        models.generate(model, prompts)
+    expected = model.generate(prompts[0][None], max_new_tokens=3)[:, -3:].tolist()
+    assert models.generate(model, prompts[0], max_new_tokens=3).tokens == expected
+
+
 def test_a_model_must_be_causal(tiny):
     for model in "a name", tiny("llama", bits=None).model:
         with pytest.raises(TypeError, match="accepted: a causal language model"):
@@ -186,3 +228,12 @@ def test_the_benchmark(tmp_path):
     row = json.loads((tmp_path / "out").read_text())["rows"]["v2-lite-batch"]
     assert row["ours"]["logit_gap"] < row["ours"]["logit_gap_to_another_history"] / 4
     assert row["ours"]["kernels"] and row["ours"]["milliseconds"] > 0 and row["stock"]["milliseconds"] > 0
+
+
+def test_the_benchmarks_check_leaves_the_model_as_it_was(device):
+    pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "generation.py"))
+    row = script["Row"](script["V2_LITE"] | script["SMALL"], 1, 16)
+    model, ids = script["packed_model"](row, device), torch.arange(16, device=device)[None]
+    assert script["examine"](model, row, ids, False)["experts_read_in_a_layer"] == 6
+    assert models.generate(model, ids, max_new_tokens=1).obstacle is None
