@@ -106,6 +106,7 @@ CASES = [
     ("Decode", "mla", "long/bf16/1x131072", "bf16/paged/4x1024", functools.partial(decode, 1, 16)),
     ("Decode", "mla", "bf16/paged/256x8192", "bf16/paged/4x1024", functools.partial(decode, 256, 16)),
     attention_case("masks/128/causal-document", "causal-document", 8192, 4 * 4096),
+    attention_case("128k/causal-document", "causal-document", 131_072, 512),
     attention_case("32k/forward + 32k/backward", "causal", 32_768, 4096),
     attention_case("128k/forward + 128k/backward", "causal", 131_072, 512),
     ("Triangles", "trimul", "bf16/2048", None, functools.partial(triangle, 2048, 128)),

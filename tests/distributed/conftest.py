@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def run_python():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    """A model of five experts, as transformers saves it in "original" and as MLX does in "packed"."""
+    """A model of five experts, as transformers saves it in "original" and as MLX does in "packed". "dense" has none."""
     try:
         import tokenizers
         import transformers
@@ -55,6 +56,8 @@ def checkpoints(tmp_path_factory):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "original")
     models.quantize(folder / "original", folder / "packed", device="cpu")
+    transformers.Qwen3Config().save_pretrained(folder / "dense")
+    shutil.copy(folder / "original/model.safetensors", folder / "dense")
     return folder
 
 

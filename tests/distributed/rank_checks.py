@@ -353,6 +353,8 @@ def loading(world):
         model.save_pretrained(world.folder / "saved")
     with pytest.raises(FileNotFoundError, match="absent"):
         models.load(checkpoint("absent" if world.is_last else "packed"), mesh=mesh)
+    with pytest.raises(ValueError, match=f"has 0 experts for {world.size} ranks"):
+        models.load(checkpoint("dense"), mesh=mesh)
     with pytest.raises(ValueError, match="bits is 3 on rank"):
         models.load(checkpoint("original"), bits=4 - world.is_last, mesh=mesh)
 

@@ -86,7 +86,7 @@ class Skeleton:
                 if hasattr(module, "experts"):
                     self.experts = len(module.experts.down_proj)
                     self.model.set_submodule(name, _sparse_block(module, self.config))
-        if ranks is not None and self.experts < ranks.size:
+        if ranks is not None and max(self.experts, 1) < ranks.size:
             accepted = "one or more for each, since only experts are divided"
             raise ValueError(f"the model has {self.experts} experts for {ranks.size} ranks; accepted: {accepted}")
         self.slots = [
