@@ -139,3 +139,48 @@ def test_the_constructor(inputs, device):
     assert TriangleMultiplication.obstacle(layer) == "it is fused already"
     with pytest.raises(ValueError, match="the pair's width is 40"):
         TriangleMultiplication(40)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class OffsetLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return nn.functional.layer_norm(x, self.normalized_shape, self.weight + 1, self.bias)
+
+
+@pytest.mark.parametrize(
+    "name, part, reason",
+    [
+        ("linear_z", Doubling(32, 32), "linear_z is a Doubling, whose forward"),
+        ("layer_norm_in", OffsetLayerNorm(32), "layer_norm_in is a OffsetLayerNorm, whose forward"),
+        ("dropout", nn.Dropout(0.5), "it also holds dropout"),
+    ],
+)
+def test_a_part_that_does_more_is_refused(name, part, reason):
+    module = esmfold(True)
+    module.add_module(name, part)
+    assert reason in TriangleMultiplication.obstacle(module)
+
+
+def test_an_adapter_or_a_hook_that_comes_later_raises():
+    layer, pair = TriangleMultiplication(32), torch.randn(3, 3, 32)
+    with layer.linear_g.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="linear_g has hooks"):
+        layer(pair)
+    layer.linear_z = nn.Sequential(layer.linear_z)
+    with pytest.raises(ValueError, match="linear_z is a Sequential"):
+        layer(pair)
+
+
+def test_the_backward_runs_under_saved_tensor_hooks():
+    layer, pair = TriangleMultiplication(32), torch.randn(3, 3, 32, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(pair).sum(), pair)
+    with torch.autograd.graph.save_on_cpu():
+        assert torch.equal(torch.autograd.grad(layer(pair).sum(), pair)[0], expected)
+
+
+def test_a_negative_eps_is_refused_at_once():
+    with pytest.raises(ValueError, match="eps is -1"):
+        TriangleMultiplication(32, eps=-1)

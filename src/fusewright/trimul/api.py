@@ -69,10 +69,8 @@ def triangle_multiplication(
     _check_tensors(pair, weights, mask)
     call.check_choices(direction, gating, precision, residual, recompute)
     out_eps = eps if out_eps is None else out_eps
-    for name, value in ("eps", eps), ("out_eps", out_eps):
-        checks.number(name, value)
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} is {value}; accepted: a finite number, 0 or more")
+    call.check_eps("eps", eps)
+    call.check_eps("out_eps", out_eps)
 
     inner, dtype = _dtypes(pair, precision, residual)
     training = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in (pair, *weights)])

@@ -23,6 +23,12 @@ class Options(NamedTuple):
     spend: bool = False  # whether nobody else reads that t, so that the last backward pass may overwrite it
 
 
+def check_eps(name: str, value: float) -> None:
+    checks.number(name, value)
+    if not 0 <= value < float("inf"):
+        raise ValueError(f"{name} is {value}; accepted: a finite number, 0 or more")
+
+
 def check_choices(direction: str, gating: str, precision: str, residual: bool, recompute: bool) -> None:
     checks.option("direction", direction, DIRECTIONS)
     checks.option("gating", gating, GATINGS)

@@ -3,9 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from fusewright.trimul import weights
 from fusewright.trimul.weights import Weights
@@ -98,12 +101,29 @@ class Recognised:
 
 def _check_plain(name: str, part: nn.Module) -> None:
     """Only parameters are read, so whatever else would run in a call to `part` would be lost."""
-    if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or "forward" in vars(part):
+    hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    if hooked or "forward" in part.__dict__:
         raise ValueError(f"{name} has hooks or a replaced forward, which a fused layer would skip")
 
 
-def _check_parts(module: nn.Module, layout: Layout) -> None:
-    _check_plain("it", module)
+def _check_own_forward(name: str, part: Any, plain: Callable[..., torch.Tensor]) -> None:
+    """Projects subclass these layers to choose a precision or a kernel, so one is judged by what it computes."""
+    if type(part).forward in (nn.Linear.forward, nn.LayerNorm.forward) or part.weight is None:
+        return
+    generator, device = torch.Generator().manual_seed(0), "cpu" if part.weight.is_meta else part.weight.device
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    x, given = draw(4, part.weight.shape[-1]), {key: draw(*value.shape) for key, value in part.named_parameters()}
+    with torch.no_grad():
+        found, expected = torch.func.functional_call(part, given, x), plain(x, given["weight"], given.get("bias"))
+    if found.shape != expected.shape or not (found - expected).norm() <= 2e-2 * expected.norm():
+        raise ValueError(f"{name} is a {type(part).__name__}, whose forward computes something of its own")
+
+
+def check_parts(module: nn.Module, layout: Layout) -> None:
+    """Cheap enough for every call: an adapter or a hook may come at any time."""
     for name in (*layout.norms, *layout.projections):
         part = getattr(module, name)
         _check_plain(name, part)
@@ -112,10 +132,28 @@ def _check_parts(module: nn.Module, layout: Layout) -> None:
             raise ValueError(
                 f"{name} is a {type(part).__name__}, not a {'LayerNorm' if name in layout.norms else 'Linear'}"
             )
+
+
+def _check_whole(module: nn.Module, layout: Layout) -> None:
+    _check_plain("it", module)
+    if module._state_dict_hooks or module._load_state_dict_pre_hooks:
+        raise ValueError("it has state_dict hooks, which a fused layer would skip")
+    check_parts(module, layout)
     known = {f"{name}.{kind}" for name in layout.children for kind in ("weight", "bias")}
     tensors: dict[str, torch.Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     if others := sorted(tensors.keys() - known):
         raise ValueError(f"it also holds {', '.join(others)}, which a fused layer would ignore")
+    for name, part in module.named_children():
+        if name in layout.norms:
+            _check_own_forward(name, part, partial(_layer_norm, eps=part.eps))
+        elif name in layout.projections:
+            _check_own_forward(name, part, functional.linear)
+        elif not isinstance(part, nn.Sigmoid | nn.Identity):
+            raise ValueError(f"it also holds {name}, a {type(part).__name__}, which a fused layer would ignore")
+
+
+def _layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: Any) -> torch.Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def recognise(module: nn.Module) -> Recognised:
@@ -126,7 +164,7 @@ def recognise(module: nn.Module) -> Recognised:
     layout = next((layout for layout in LAYOUTS if layout.children <= children), None)
     if layout is None:
         raise ValueError(f"its parts are not named as in {'; '.join(layout.name for layout in LAYOUTS)}")
-    _check_parts(module, layout)
+    _check_whole(module, layout)
     found = layout.read(module)
     weights.check(found, found.a.shape[-1], "output")
     if (direction := layout.direction(module)) not in ("outgoing", "incoming"):

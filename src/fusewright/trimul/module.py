@@ -40,6 +40,7 @@ class TriangleMultiplication(nn.Module):
         checks.integer("dim", dim, 1)
         checks.integer("hidden_dim", hidden_dim, 1)
         weights.check_widths(dim, hidden_dim)
+        call.check_eps("eps", eps)
         self._set_up(layouts.OPENFOLD, direction, gating, residual, precision, recompute)
         for name, (rows, columns) in zip(
             self._layout.projections, weights.shapes(dim, hidden_dim, gating), strict=False
@@ -82,6 +83,7 @@ class TriangleMultiplication(nn.Module):
         return self._layout.read(self)
 
     def _update(self, pair: torch.Tensor, mask: torch.Tensor | None, residual: bool) -> torch.Tensor:
+        layouts.check_parts(self, self._layout)
         eps, out_eps = (getattr(self, name).eps for name in self._layout.norms)
         return triangle_multiplication(
             pair, self.weights, mask, direction=self.direction, gating=self._gating, residual=residual, eps=eps,

@@ -84,12 +84,12 @@ def backward(
     options: Options,
 ) -> list[torch.Tensor]:
     """The gradients of the pair and of each weight that is present."""
-    present = {name: tensor for name, tensor in weights._asdict().items() if tensor is not None}
-
-    def run(pair: torch.Tensor, present: dict[str, torch.Tensor]) -> torch.Tensor:
-        return _widened(pair, mask, Weights(**present), options)[0].to(options.dtype)
-
-    with torch.autocast(pair.device.type, enabled=False):
-        d_pair, d_weights = torch.func.vjp(run, pair, present)[1](d_out)
+    leaves = [tensor if tensor is None else tensor.detach() for tensor in (pair, *weights)]
+    # An operator runs with autograd shut out, and torch.func, which would not mind, refuses saved-tensor hooks.
+    recording = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
+    with recording, torch.enable_grad(), torch.autocast(pair.device.type, enabled=False):
+        present = [leaf.requires_grad_() for leaf in leaves if leaf is not None]
+        out = _widened(present[0], mask, Weights._make(leaves[1:]), options)[0].to(options.dtype)
+        gradients = torch.autograd.grad(out, present, d_out)
     targets = call.empty_gradients(pair, *weights)
-    return [target.copy_(found) for target, found in zip(targets, (d_pair, *d_weights.values()), strict=True)]
+    return [target.copy_(found) for target, found in zip(targets, gradients, strict=True)]
