@@ -74,6 +74,13 @@ def test_reordered_layers_keep_their_own_caches(tiny, prompts, assert_greedy):
     assert_greedy(model, models.generate(model, prompts, max_new_tokens=5), 5)
 
 
+def test_a_config_that_asks_for_router_logits(tiny, prompts):
+    model = tiny("qwen3_next")
+    expected = models.generate(model, prompts, max_new_tokens=4).tokens
+    model.config.output_router_logits = True
+    assert models.generate(model, prompts, max_new_tokens=4).tokens == expected
+
+
 def test_forms_of_prompts(tiny, prompts):
     model = tiny("llama", bits=None)
 

@@ -31,13 +31,16 @@ class ForwardDecoder:
         self._mask = torch.ones(requests, capacity, dtype=torch.bool, device=device)
         self._positions = torch.zeros(requests, 1, dtype=torch.int64, device=device)
         self._length = 0
+        # A config from training may ask for the routers' loss, which cannot be computed against a cache.
+        asks = getattr(model.config.get_text_config(), "output_router_logits", False)
+        self._options = dict(output_router_logits=False) if asks else {}
 
     def _forward(self, ids: Tensor, positions: Tensor, whole_mask: bool) -> Tensor:
         self._length += ids.shape[1]
         mask = self._mask if whole_mask else self._mask[:, : self._length]
         out = self._model(
             input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1,
-            **{self._keyword: self._cache},
+            **{self._keyword: self._cache}, **self._options,
         )  # fmt: skip
         if self._keyword not in out:
             raise TypeError(f"model is a {type(self._model).__name__}; accepted: one whose forward returns its cache")
