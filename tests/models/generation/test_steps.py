@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
+from fusewright import models
 from fusewright.harness import accuracy
 from fusewright.models.generation import projections, replay
 from fusewright.models.generation.api import make_decoder
@@ -97,6 +98,13 @@ def test_what_the_fused_step_lacks_takes_the_forward_with_no_graph(tiny, gap, ch
     model = tiny("mixtral", bits=None, **changes)
     assert gap(model, fused=False) <= accuracy.CHAIN
     assert not make_decoder(model, 1, 32, "native", True)[1]
+
+
+def test_a_patch_that_quantises_the_cache_takes_no_static_one(tiny, gap):
+    models.patch(model := tiny("deepseek_v2"), mla_cache="fp8")
+    attention = model.model.layers[0].self_attn
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
+    assert accuracy.CHAIN < gap(model, fused=False) <= 0.15
 
 
 def test_an_adapter_on_a_projection_is_called(tiny, gap):

@@ -68,11 +68,15 @@ def fusion_obstacle(model: Any, dtype: object, tokens: int) -> str | None:
 
 def can_capture(model: Any, fused: bool) -> bool:
     """transformers' own experts, sliding caches and masks other than SDPA's may all depend on the host."""
+    from fusewright.models.patching.absorbed import STATE
+
     if model.config.model_type not in ARCHITECTURES or structure.stock_name(model) is None:
         return False
     if any(hasattr(module, "experts") and not isinstance(module, SparseBlock) for module in model.modules()):
         return False
     if fused:
         return True
+    if any(getattr(module, STATE).format != "native" for module in model.modules() if hasattr(module, STATE)):
+        return False  # a patch quantises only a dynamic cache
     is_plain = model.config._attn_implementation.endswith("sdpa") and not getattr(model.config, "sliding_window", None)
     return is_plain and _shared_obstacle(model) is None
