@@ -1,6 +1,6 @@
 """Fused GPU operators for PyTorch, written in Triton and Gluon."""
 
-from fusewright import attention, compat, distributed, mla, moe, rope, trimul
+from fusewright import attention, compat, distributed, mla, models, moe, rope, trimul
 from fusewright.runtime.backends import Dispatch, backend, trace
 
 __version__ = "0.1.0"
@@ -12,6 +12,7 @@ __all__ = [
     "compat",
     "distributed",
     "mla",
+    "models",
     "moe",
     "rope",
     "trace",

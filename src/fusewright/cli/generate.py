@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Sized
 from typing import Annotated, Any
 
 import torch
@@ -55,10 +56,16 @@ def _tokenizer(name: str, revision: str | None) -> Any:
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt):  # how Python holds undecodable bytes
+        raise ValueError("--prompt holds bytes that are not text in this locale's encoding")
     if not (chat and tokenizer.chat_template):
         return tokenizer.encode(prompt)
     turns = [dict(role="user", content=prompt)]
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def _counted(tokens: Sized) -> str:
+    return f"{len(tokens):,} token{'' if len(tokens) == 1 else 's'}"
 
 
 def _peak_memory(device: torch.device) -> str:
@@ -102,6 +109,8 @@ def generate(
                 raise ValueError(f'{error}: run `pip install "fusewright[models]"`') from error
             ids = _encode(tokenizer, sys.stdin.read() if prompt == "-" and is_first else prompt, chat)
         ids = ids if ranks is None else ranks.gather_objects(ids)[0]
+        if not ids:
+            raise ValueError("--prompt has no tokens; accepted: at least one")
         loaded = models.load(model, bits=bits, device=device, revision=revision, mesh=ranks)
         printer = _Printer(tokenizer)
         ends = loaded.generation_config.eos_token_id
@@ -114,5 +123,5 @@ def generate(
         return
     printer.finish()
     speed = f", {1 / result.step_seconds:,.1f} tokens a second" if result.step_seconds else ""
-    reading = f"Prompt: {len(ids):,} tokens in {result.prefill_seconds:.2f} s."
-    typer.echo(f"\n{reading} Answer: {len(result.tokens[0]):,} tokens{speed}. {_peak_memory(loaded.device)}", err=True)
+    reading = f"Prompt: {_counted(ids)} in {result.prefill_seconds:.2f} s."
+    typer.echo(f"\n{reading} Answer: {_counted(result.tokens[0])}{speed}. {_peak_memory(loaded.device)}", err=True)

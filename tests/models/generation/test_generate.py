@@ -81,6 +81,13 @@ def test_a_config_that_asks_for_router_logits(tiny, prompts):
     assert models.generate(model, prompts, max_new_tokens=4).tokens == expected
 
 
+def test_a_config_that_asks_for_tuples(tiny, prompts):
+    model = tiny("llama", bits=None)
+    expected = models.generate(model, prompts, max_new_tokens=4).tokens
+    model.config.return_dict = False
+    assert models.generate(model, prompts, max_new_tokens=4).tokens == expected
+
+
 def test_forms_of_prompts(tiny, prompts):
     model = tiny("llama", bits=None)
 
@@ -244,3 +251,11 @@ def test_the_benchmarks_check_leaves_the_model_as_it_was(device):
     model, ids = script["packed_model"](row, device), torch.arange(16, device=device)[None]
     assert script["examine"](model, row, ids, False)["experts_read_in_a_layer"] == 6
     assert models.generate(model, ids, max_new_tokens=1).obstacle is None
+
+
+@pytest.mark.parametrize("prompt, message", [("", "has no tokens"), ("caf\udce9", "bytes that are not text")])
+def test_a_bad_prompt_is_refused_before_the_weights_are_read(tiny, byte_tokenizer, tmp_path, prompt, message):
+    tiny("llama", bits=None).config.save_pretrained(tmp_path)
+    byte_tokenizer.save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["generate", str(tmp_path), "-p", prompt])
+    assert result.exit_code == 2 and message in result.output

@@ -40,7 +40,7 @@ class ForwardDecoder:
         mask = self._mask if whole_mask else self._mask[:, : self._length]
         out = self._model(
             input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1,
-            **{self._keyword: self._cache}, **self._options,
+            return_dict=True, **{self._keyword: self._cache}, **self._options,
         )  # fmt: skip
         if self._keyword not in out:
             raise TypeError(f"model is a {type(self._model).__name__}; accepted: one whose forward returns its cache")

@@ -66,7 +66,7 @@ class FusedDecoder:
         layers: list[Any] = [attention.history(requests) for attention in self._attentions]
         cache, states = {forward.cache_keyword(self._trunk): Cache(layers=layers)}, {}
         for start in range(0, ids.shape[1], size := forward.PREFILL_TOKENS):
-            hidden = self._trunk(input_ids=ids[:, start : start + size], use_cache=True, **cache).last_hidden_state
+            hidden = self._trunk(input_ids=ids[:, start : start + size], use_cache=True, **cache)[0]
             for index, prompt in enumerate(prompts):
                 if start < len(prompt) <= start + size:
                     states[index] = hidden[index, len(prompt) - 1 - start].clone()
