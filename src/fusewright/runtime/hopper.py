@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+LATER_TRITON = gl.constexpr(not triton.__version__.startswith("3.6."))  # than the one that the kernels are tuned on
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7; spans one warp role
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -12,7 +12,7 @@ from fusewright.moe.hopper.entry import Call, Matrix
 from fusewright.moe.hopper.narrow import accumulate, load_inputs
 from fusewright.moe.hopper.slabs import allocate_slabs, load_tiles
 from fusewright.moe.jobs import slots_of
-from fusewright.runtime.hopper import copy_async
+from fusewright.runtime.hopper import LATER_TRITON, copy_async
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
 
@@ -24,7 +24,10 @@ def _copy(buffer, starts, sizes):
     starts = gl.convert_layout(starts, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     sizes = gl.convert_layout(sizes, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     elements = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout))[None, :]
-    copy_async(buffer, starts + elements, elements < sizes)
+    sources, inside = starts + elements, elements < sizes
+    if LATER_TRITON:  # it does not see that every size is a whole number of vectors
+        inside = gl.max_constancy(inside, [1, VECTOR])
+    copy_async(buffer, sources, inside)
 
 
 @gluon.jit

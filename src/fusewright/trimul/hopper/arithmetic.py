@@ -1,10 +1,7 @@
 """Norms and gates, in registers. A tile is a sequence of blocks [pairs, channels], with zeros past its width."""
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
-LATER_TRITON = gl.constexpr(not triton.__version__.startswith("3.6."))  # than the one that the kernels are tuned on
 
 
 @gluon.jit

@@ -17,11 +17,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusewright.runtime.hopper import barrier, copy_tile, make_barriers, opaque_zero, plain_layout, tile_layout
+from fusewright.runtime.hopper import (
+    LATER_TRITON,
+    barrier,
+    copy_tile,
+    make_barriers,
+    opaque_zero,
+    plain_layout,
+    tile_layout,
+)
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import LATER_TRITON, pinned, standardise, start_moments, statistics_of, tanh
+from fusewright.trimul.hopper.arithmetic import pinned, standardise, start_moments, statistics_of, tanh
 from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.traffic import BLOCK
 

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from fusewright.runtime.hopper import (
+    LATER_TRITON,
     Ring,
     acquire,
     copy_tile,
@@ -19,7 +20,7 @@ from fusewright.runtime.hopper import (
     reserve,
     tile_layout,
 )
-from fusewright.trimul.hopper.arithmetic import LATER_TRITON, pinned
+from fusewright.trimul.hopper.arithmetic import pinned
 from fusewright.trimul.hopper.traffic import BLOCK
 
 SUMS = gl.constexpr(product_layout(64))
