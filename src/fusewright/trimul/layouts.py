@@ -99,10 +99,14 @@ class Recognised:
     parameters: tuple[str, ...]  # of `forward`: the pair, the mask, then options
 
 
-def _check_plain(name: str, part: nn.Module) -> None:
+def is_plain(part: nn.Module) -> bool:
     """Only parameters are read, so whatever else would run in a call to `part` would be lost."""
     hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
-    if hooked or "forward" in part.__dict__:
+    return not (hooked or "forward" in part.__dict__)
+
+
+def _check_plain(name: str, part: nn.Module) -> None:
+    if not is_plain(part):
         raise ValueError(f"{name} has hooks or a replaced forward, which a fused layer would skip")
 
 

@@ -74,7 +74,7 @@ def test_a_patched_layer_compiles_as_one_graph(tree, inputs):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("change", ["adapter", "hook", "fp64", "learnt mask"])
+@pytest.mark.parametrize("change", ["adapter", "hook", "backward hook", "fp64", "learnt mask"])
 def test_calls_that_the_fused_layer_cannot_serve_stay_stock(tree, inputs, change):
     layer, (pair, mask) = tree["fits"], inputs
     models.patch(tree)
@@ -82,6 +82,8 @@ def test_calls_that_the_fused_layer_cannot_serve_stay_stock(tree, inputs, change
         layer.p_out = nn.Sequential(layer.p_out, nn.Tanh())
     elif change == "hook":
         layer.p_out.register_forward_hook(lambda module, inputs, out: 2 * out)
+    elif change == "backward hook":
+        layer.p_out.register_full_backward_pre_hook(lambda module, gradients: None)
     elif change == "fp64":
         layer, pair = layer.double(), pair.double()
     mask.requires_grad_(change == "learnt mask")

@@ -10,7 +10,7 @@ from fusewright.models.patching import devices, edits
 from fusewright.models.patching.kind import Site
 from fusewright.runtime import backends
 from fusewright.trimul import TriangleMultiplication
-from fusewright.trimul.layouts import LAYOUTS
+from fusewright.trimul.layouts import LAYOUTS, is_plain
 
 
 def is_update(module: nn.Module) -> bool:
@@ -29,9 +29,7 @@ def obstacle(site: Site) -> str | None:
 def _intact(module: nn.Module, fused: nn.Module) -> bool:
     """The fused layer only reads parameters, so it would miss an adapter or a hook that came after the patch."""
     for name, part in fused._modules.items():
-        if part is not module._modules[name] or part is None or part._forward_hooks or part._forward_pre_hooks:
-            return False
-        if part._backward_hooks or "forward" in part.__dict__:
+        if part is not module._modules[name] or part is None or not is_plain(part):
             return False
     return True
 
