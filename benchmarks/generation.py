@@ -3,11 +3,15 @@
     python benchmarks/generation.py --json benchmarks/results/generation.json
 
 A step's time is the mean gap between tokens as they reach the host, after the first few. Memory is the most that is
-allocated during the call, weights and prefill included. "compiled" is transformers with a static cache, which it runs
-through torch.compile; that takes minutes, so it must be asked for. A JSON file that exists keeps its other entries.
+allocated during the call, weights and prefill included. A JSON file that exists keeps its other entries.
+
+Three more contenders run transformers' model in bf16 over its static cache, and must be asked for. "compiled" is its
+`generate`, which takes minutes to compile the whole model. "graphed" replays its forward as one CUDA graph, with
+nothing compiled. "compiled-layers" does that after torch.compile of one decoder layer of each kind, which all share.
 """
 
 import contextlib
+import functools
 import gc
 import json
 import time
@@ -28,6 +32,7 @@ from fusewright.models.checkpoints.layers import SparseBlock
 from fusewright.models.checkpoints.skeleton import Slot
 from fusewright.models.generation import replay
 from fusewright.models.generation.api import make_decoder
+from fusewright.models.generation.forward import ForwardDecoder, cache_keyword
 from fusewright.moe import layout
 from fusewright.runtime.target import SM_90
 
@@ -61,7 +66,7 @@ ROWS = {
     "v2-lite": Row(V2_LITE, 1, 1024),
     "v2-lite-batch": Row(V2_LITE, 16, 4096, "fp8"),
 }
-NEW_TOKENS = {"ours": 136, "stock": 20, "compiled": 40}
+NEW_TOKENS = {"ours": 136, "stock": 20, "compiled": 40, "graphed": 40, "compiled-layers": 40}
 SKIPPED, CHECKED_STEPS, PROFILED_STEPS = 8, 4, 4
 MOST_GAP = 0.1  # between two bf16 runs through every layer, in which a few near ties between experts fall differently
 
@@ -202,8 +207,54 @@ def stock(row: Row, ids: Tensor, contender: str) -> dict[str, Any]:
     model = stock_model(row, ids.device)
     options = dict(cache_implementation="static") if contender == "compiled" else {}
     options |= dict(attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS[contender], do_sample=False)
+    if contender == "compiled" and not ids.is_cuda:  # where transformers would not compile
+        options["compile_config"] = transformers.CompileConfig(backend="aot_eager", mode="default")
+        options["compile_config"]._compile_all_devices = True
     figures = timed(lambda clock: model.generate(ids, streamer=clock, **options), ids.device)
     return figures | dict(compiled=hasattr(model, "_compiled_call"))
+
+
+def compile_layers(model: Any, cache: Any) -> None:
+    """Dynamo compiles anew for each `layer_idx` and each marked address, so every layer gets a cache of one layer."""
+    backend, keyword = "inductor" if model.device.type == "cuda" else "aot_eager", cache_keyword(model)
+    compiled = torch.compile(type(model.model.layers[0]).forward, backend=backend, dynamic=False, fullgraph=True)
+
+    def forward(layer: Any, own: Any, *arguments: Any, **named: Any) -> Tensor:
+        return compiled(layer, *arguments, **named | {keyword: own})
+
+    for layer, held in zip(model.model.layers, cache.layers, strict=True):
+        vars(held).update({name: each.clone() for name, each in vars(held).items() if isinstance(each, Tensor)})
+        layer.self_attn.layer_idx = 0
+        layer.forward = functools.partial(forward, layer, transformers.Cache(layers=[held]))
+
+
+@torch.no_grad()
+def graphed(row: Row, ids: Tensor, contender: str) -> dict[str, Any]:
+    """The prompt's last tokens are fed as steps, which gives logits to compare with the plain forward's."""
+    model, device, logits = stock_model(row, ids.device), ids.device, []
+    theirs = model(ids[-1:], use_cache=False, logits_to_keep=1).logits[0, -1].float()
+
+    def call(clock: Clock) -> None:
+        decoder = ForwardDecoder(model, row.batch, row.context + NEW_TOKENS[contender], device, static=True)
+        last, tokens = decoder.prefill(list(ids[:, :-CHECKED_STEPS]))[-1].clone(), ids[:, 0].clone()
+        model.set_experts_implementation("batched_mm")  # as transformers' generate does for decoding on a GPU
+        if contender == "compiled-layers":
+            compile_layers(model, decoder._cache)
+
+        def step() -> None:
+            found = decoder.step(tokens)
+            last.copy_(found[-1])
+            tokens.copy_(found.argmax(-1))
+
+        advance = replay.Replayed(step, device) if ids.is_cuda else step
+        for column in ids[:, -CHECKED_STEPS:].T:
+            tokens.copy_(column)
+            advance()
+        logits.append(last.clone())
+        for chosen in replay.read_back(tokens, advance, NEW_TOKENS[contender]):
+            clock.put(chosen)
+
+    return timed(call, device) | dict(logit_gap=((logits[0] - theirs).norm() / theirs.norm()).item())
 
 
 def _no_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
@@ -240,7 +291,7 @@ def show(name: str, contender: str, figures: dict[str, Any]) -> None:
 def main(
     row: Annotated[list[str] | None, typer.Option(help=f"May be repeated. Default: {', '.join(ROWS)}.")] = None,
     contender: Annotated[
-        list[str] | None, typer.Option(help="ours, stock or compiled. Default: the first two.")
+        list[str] | None, typer.Option(help=f"Of {', '.join(NEW_TOKENS)}. Default: the first two.")
     ] = None,
     check: Annotated[bool, typer.Option(help="Compare our step's logits with the model's own forward.")] = True,
     profile: Annotated[bool, typer.Option(help="Print our step's time by kernel.")] = False,
@@ -266,7 +317,8 @@ def main(
             ids = torch.randint(1, case.sizes["vocab_size"], (case.batch, case.context), device=device)
             figures: dict[str, Any] = {}
             try:
-                for some in ours(case, ids, check, profile) if each == "ours" else [stock(case, ids, each)]:
+                theirs = stock if each in ("stock", "compiled") else graphed
+                for some in ours(case, ids, check, profile) if each == "ours" else [theirs(case, ids, each)]:
                     figures |= some
             except Exception as error:
                 traceback.print_exc()
