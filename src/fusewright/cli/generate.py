@@ -3,16 +3,21 @@
 import contextlib
 import sys
 from collections.abc import Sized
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from fusewright import distributed, models
+from fusewright import distributed, mla, models
 from fusewright.cli import common
 from fusewright.distributed.ranks import Ranks
 from fusewright.distributed.starting import is_launched
 from fusewright.models import sharding
+from fusewright.models.checkpoints import configs, folders
+from fusewright.models.checkpoints.shards import read_json
+from fusewright.models.checkpoints.staging import CONFIG
+from fusewright.models.generation.api import check_length
 from fusewright.models.generation.sampling import Sampling
 from fusewright.models.latent.layers import FORMATS
 from fusewright.runtime import checks
@@ -45,12 +50,14 @@ class _Printer:
         print(self._new_text(), flush=True)
 
 
-def _tokenizer(name: str, revision: str | None) -> Any:
+def _config(folder: Path) -> Any:
+    return configs.parse(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def _tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    from fusewright.models.checkpoints import folders
-
-    if not folders.tokenizer_files(folder := folders.find(name, revision)):
+    if not folders.tokenizer_files(folder):
         raise FileNotFoundError(f"{folder} holds no tokenizer, such as tokenizer.json")
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
@@ -62,6 +69,17 @@ def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
         return tokenizer.encode(prompt)
     turns = [dict(role="user", content=prompt)]
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def _check_cache(config: Any, cache: str) -> None:
+    if cache == "native":
+        return
+    if not (latent := getattr(config, "kv_lora_rank", None)):
+        raise ValueError(f"--cache is {cache!r}; accepted for this model: 'native', since it has no MLA")
+    try:
+        mla.LatentCache.empty((0, latent + config.qk_rope_head_dim), cache, device="meta", latent_dim=latent)
+    except ValueError as error:
+        raise ValueError(f"--cache is {cache!r}, which this model's widths do not fit: {error}") from error
 
 
 def _counted(tokens: Sized) -> str:
@@ -104,13 +122,16 @@ def generate(
         checks.option("--cache", cache, FORMATS)
         with sharding.together(ranks, "fusewright generate"):
             try:
-                tokenizer = _tokenizer(model, revision)
+                folder = folders.find(model, revision, weights=False)
+                tokenizer, config = _tokenizer(folder), _config(folder)
             except ModuleNotFoundError as error:
                 raise ValueError(f'{error}: run `pip install "fusewright[models]"`') from error
+            _check_cache(config, cache)
             ids = _encode(tokenizer, sys.stdin.read() if prompt == "-" and is_first else prompt, chat)
         ids = ids if ranks is None else ranks.gather_objects(ids)[0]
         if not ids:
             raise ValueError("--prompt has no tokens; accepted: at least one")
+        check_length(config, len(ids), max_new_tokens)
         loaded = models.load(model, bits=bits, device=device, revision=revision, mesh=ranks)
         printer = _Printer(tokenizer)
         ends = loaded.generation_config.eos_token_id

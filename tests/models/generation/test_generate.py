@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from fusewright import models
 from fusewright.cli import app
 from fusewright.cli.generate import _Printer
+from fusewright.harness import accuracy
 from fusewright.models.generation.api import make_decoder
 from fusewright.models.generation.sampling import Sampler, Sampling
 
@@ -253,9 +254,28 @@ def test_the_benchmarks_check_leaves_the_model_as_it_was(device):
     assert models.generate(model, ids, max_new_tokens=1).obstacle is None
 
 
-@pytest.mark.parametrize("prompt, message", [("", "has no tokens"), ("caf\udce9", "bytes that are not text")])
-def test_a_bad_prompt_is_refused_before_the_weights_are_read(tiny, byte_tokenizer, tmp_path, prompt, message):
-    tiny("llama", bits=None).config.save_pretrained(tmp_path)
+def test_the_benchmarks_layers_share_what_is_compiled(device):
+    pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "generation.py"))
+    row = script["Row"](script["QWEN3_30B"] | script["SMALL"], 1, 16)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        figures = script["graphed"](row, torch.arange(16, device=device)[None], "compiled-layers")
+    assert figures["logit_gap"] <= accuracy.CHAIN and figures["steps"] > 0
+
+
+@pytest.mark.parametrize(
+    "sizes, options, message",
+    [
+        ({}, ["-p", ""], "has no tokens"),
+        ({}, ["-p", "caf\udce9"], "bytes that are not text"),
+        ({}, ["-n", "511"], "make 513; accepted: up to 512"),
+        ({}, ["--cache", "fp8"], "it has no MLA"),
+        (dict(model_type="deepseek_v2", kv_lora_rank=48), ["--cache", "fp8_block"], "widths do not fit"),
+        (dict(model_type="deepseek_v2"), ["--cache", "fp8_block"], "safetensors"),  # nothing but the weights is wrong
+    ],
+)
+def test_bad_options_are_refused_before_the_weights_are_read(byte_tokenizer, tmp_path, sizes, options, message):
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="llama", max_position_embeddings=512) | sizes))
     byte_tokenizer.save_pretrained(tmp_path)
-    result = CliRunner().invoke(app, ["generate", str(tmp_path), "-p", prompt])
+    result = CliRunner().invoke(app, ["generate", str(tmp_path), "-p", "hi", "-n", "4", *options])
     assert result.exit_code == 2 and message in result.output

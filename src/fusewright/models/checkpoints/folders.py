@@ -16,7 +16,7 @@ TOKENIZER = (
 )  # fmt: skip
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     import huggingface_hub as hub
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -26,18 +26,19 @@ def _download(name: str, revision: str | None) -> Path:
         raise FileNotFoundError(f"{name} is no folder, and the Hub gave no {CONFIG} for it: {error}") from error
     architecture_of(read_json(config).get("model_type"))  # before the large files
     with contextlib.suppress(LocalEntryNotFoundError):  # offline, what the cache holds may be enough
-        patterns = [WEIGHTS, INDEX, GENERATION, *TOKENIZER]
+        patterns = [GENERATION, *TOKENIZER, *((WEIGHTS, INDEX) if weights else ())]
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     return config.parent
 
 
-def find(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
+def find(name_or_path: str | os.PathLike[str], revision: str | None, weights: bool = True) -> Path:
+    """Without `weights`, only the small files are downloaded."""
     folder = Path(name_or_path).expanduser()
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; accepted: the folder that holds {CONFIG} and the weights")
     if not folder.exists():
         if isinstance(name_or_path, str) and not folder.is_absolute() and not name_or_path.startswith("."):
-            return _download(name_or_path, revision)
+            return _download(name_or_path, revision, weights)
         raise FileNotFoundError(f"the folder {folder} does not exist")
     staging.recover(folder)
     if not (folder / CONFIG).is_file():

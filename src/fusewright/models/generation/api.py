@@ -60,7 +60,7 @@ def _stops(model: Any, given: int | Collection[int] | None) -> set[int]:
     return set(map(int, tokens))
 
 
-def _check_length(config: Any, longest: int, new: int) -> None:
+def check_length(config: Any, longest: int, new: int) -> None:
     if most := getattr(config, "max_position_embeddings", None):
         rope = getattr(config, "rope_parameters", None) or {}
         most = max(most, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", most)))
@@ -140,7 +140,7 @@ def generate(
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
         rows, stops = unpadded(prompts, attention_mask, config.vocab_size), _stops(model, stop_tokens)
-        _check_length(config, longest := max(map(len, rows)), max_new_tokens)
+        check_length(config, longest := max(map(len, rows)), max_new_tokens)
         if ranks is not None:
             facts.update(max_new_tokens=max_new_tokens, stop_tokens=tuple(sorted(stops)), cache=cache, graph=graph)
             facts["the prompts' lengths"] = tuple(map(len, rows))
