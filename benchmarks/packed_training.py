@@ -84,6 +84,7 @@ def main(
     if max(documents := documents or list(DOCUMENTS)) >= tokens:
         raise typer.BadParameter(f"{max(documents)}; accepted: fewer than the tokens", param_hint="--documents")
     device, sizes = environment.default_device(), SMALL if small else ONE_BILLION
+    forced = "reference" if device.type == "cpu" else "portable" if small else None  # else the stock kernel would run
     torch.manual_seed(0)
     with device:
         config = LlamaConfig(**sizes, max_position_embeddings=tokens, tie_word_embeddings=True)
@@ -99,7 +100,7 @@ def main(
     for count in documents:
         lengths = torch.tensor([0, *sorted(random.Random(0).sample(range(1, tokens), count - 1)), tokens]).diff()
         positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        with fusewright.backend("reference") if device.type == "cpu" else nullcontext():
+        with fusewright.backend(forced) if forced else nullcontext():
             agreed = agreement(*sides.values(), ids, positions)
             calls = {name: partial(step, model, optimizers[name], ids, positions) for name, model in sides.items()}
             times = steps.compare(calls, device, turns)

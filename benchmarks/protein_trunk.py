@@ -101,13 +101,14 @@ def main(
     if unknown := {*(names or ())} - {*TRUNKS}:
         raise typer.BadParameter(f"{unknown.pop()}; accepted: {', '.join(TRUNKS)}", param_hint="--trunk")
     device, cases = environment.default_device(), []
+    forced = "reference" if device.type == "cpu" else "portable" if small else None  # else the stock code would run
     torch.manual_seed(0)
     for name in names or TRUNKS:
         with device:
             trunk = TRUNKS[name](small)
         prepare(trunk, device)
         for length in lengths or LENGTHS:
-            with torch.no_grad(), fusewright.backend("reference") if device.type == "cpu" else nullcontext():
+            with torch.no_grad(), fusewright.backend(forced) if forced else nullcontext():
                 case = measure(trunk, length, device, precision, turns)
             sides = (
                 "{} {milliseconds:.1f} ms, error {error:.1e}".format(key, **case[key]) for key in ("stock", "patched")

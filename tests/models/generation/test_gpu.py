@@ -61,7 +61,8 @@ def test_the_models_own_forward_in_a_graph(tiny, prompts, assert_greedy):
     assert_greedy(model, result, 6)
 
 
-def test_a_patched_layer_with_left_padding(script):
+def test_a_patched_layer_with_left_padding(script, monkeypatch):
+    monkeypatch.setattr("fusewright.models.patching.thresholds.LEAST_CACHED_TOKENS", 0)
     row = script.ROWS["v2-lite"]
     stock = sharpen(script.stock_model(row._replace(sizes=row.sizes | dict(num_hidden_layers=1)), "cuda"))
     models.patch(patched := copy.deepcopy(stock))

@@ -3,6 +3,7 @@ from contextlib import contextmanager
 import pytest
 
 import fusewright
+from fusewright.models.patching import thresholds
 
 SIZES = dict(
     vocab_size=96, hidden_size=64, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4,
@@ -21,6 +22,14 @@ ARCHITECTURES = {
     "qwen2_moe": dict(GROUPED, num_experts=4, moe_intermediate_size=16, shared_expert_intermediate_size=16),
     "gpt2": dict(attn_pdrop=0.0),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_work_is_too_small(monkeypatch):
+    """Or on a GPU, the tiny models would keep their stock kernels."""
+    monkeypatch.setattr(thresholds, "LEAST_PAIRS", dict.fromkeys(thresholds.LEAST_PAIRS, 0))
+    monkeypatch.setattr(thresholds, "LEAST_CACHED_TOKENS", 0)
+    monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", 0)
 
 
 @pytest.fixture

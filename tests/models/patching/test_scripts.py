@@ -42,3 +42,15 @@ def test_the_protein_trunks(run):
     assert esmfold["fused_layers"] == esmfold2["fused_layers"] == 4
     assert esmfold["patched"]["error"] <= accuracy.CHAIN
     assert esmfold2["patched"]["error"] <= 2 * esmfold2["stock"]["error"]
+
+
+def test_the_patched_paths(run):
+    rows = {
+        "mla/*/padded/fp8/*": "mla.decode",
+        "llama/*/train/packed/1x512": "attention.attention",
+        "esmfold2/eval/32": "trimul.triangle_multiplication",
+    }
+    cases = run("patched_paths.py", "--small --layers 1 --seconds 0 --row " + " --row ".join(rows))["cases"]
+    for case, operator in zip(cases, rows.values(), strict=True):
+        assert operator in case["forced"]["operators"] and case["forced"]["speedup"] > 0
+    assert [case["threshold"] for case in cases] == [None, "LEAST_PAIRS[sdpa]", "LEAST_TRIANGLE_VALUES"]

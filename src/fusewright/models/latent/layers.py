@@ -87,15 +87,17 @@ def attend(
         q, compressed: [B, ...], the outputs of the query's projection and of `kv_a_proj_with_mqa`.
         expansion: the dense weight of `kv_b_proj`, in their dtype.
     """
-    requests, heads, latent, plain = len(q), layer.num_heads, layer.kv_lora_rank, layer.qk_nope_head_dim
-    q, expansion, norm = q.unflatten(1, (heads, -1)), expansion.unflatten(0, (heads, -1)), layer.kv_a_layernorm
-    absorbed = q.new_empty(requests, heads, cache.width)
+    requests, heads, norm = q.shape[0], layer.num_heads, layer.kv_a_layernorm
+    latent, plain, rope, value = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
+    # An eager step is bound by the host, where one split costs less than two slices.
+    q_plain, q_rope = q.view(requests, heads, plain + rope).split_with_sizes((plain, rope), 2)
+    for_keys, for_values = expansion.view(heads, plain + value, latent).split_with_sizes((plain, value), 1)
+    absorbed = q.new_empty(requests, heads, latent + rope)
+    absorbed_latent, absorbed_rope = absorbed.split_with_sizes((latent, rope), 2)
     mla.rope_append(
-        cache, q[..., plain:], compressed[:, :latent], compressed[:, latent:], places.slots, places.positions,
-        places.cos_sin, style=rope_style(layer), norm_weight=norm.weight, eps=norm.variance_epsilon,
-        q_out=absorbed[..., latent:],
+        cache, q_rope, *compressed.split_with_sizes((latent, rope), 1), places.slots, places.positions, places.cos_sin,
+        style=rope_style(layer), norm_weight=norm.weight, eps=norm.variance_epsilon, q_out=absorbed_rope,
     )  # fmt: skip
-    kernels.head_products(q[..., :plain], expansion[:, :plain].mT, absorbed[..., :latent])
-    mixed = mla.decode(absorbed[:, None], cache, places.lengths, sm_scale=layer.scaling, starts=places.starts)
-    out = q.new_empty(requests, heads, layer.v_head_dim)
-    return kernels.head_products(mixed[:, 0], expansion[:, plain:], out).flatten(1)
+    kernels.head_products(q_plain, for_keys.mT, absorbed_latent)
+    mixed = mla.decode(absorbed.unsqueeze(1), cache, places.lengths, sm_scale=layer.scaling, starts=places.starts)
+    return kernels.head_products(mixed.squeeze(1), for_values, q.new_empty(requests, heads, value)).flatten(1)

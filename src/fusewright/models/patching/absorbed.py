@@ -17,7 +17,7 @@ from fusewright.models import structure
 from fusewright.models.checkpoints.layers import dense_weight
 from fusewright.models.latent import layers
 from fusewright.models.latent.history import LatentHistory
-from fusewright.models.patching import devices
+from fusewright.models.patching import devices, thresholds
 from fusewright.runtime import backends, checks
 
 STATE, STEP = "_fusewright_absorbed", "_fusewright_step"
@@ -36,7 +36,8 @@ class State:
     def expansion(self, projection: Any, dtype: torch.dtype) -> Tensor:
         """The dense weight of `kv_b_proj`. A packed one is unpacked again only when it has changed."""
         if not hasattr(projection, "packed"):
-            return dense_weight(projection, dtype)
+            weight = projection.weight
+            return weight if weight.dtype == dtype else dense_weight(projection, dtype)
         codes = projection.codes
         version = dtype, None if codes.is_inference() else codes._version
         if self._unpacked is None or self._unpacked[0] is not codes or self._unpacked[1] != version:
@@ -126,7 +127,7 @@ def _decode(layer: Any, cache: Any, history: LatentHistory, given: dict[str, Any
     hidden = given["hidden_states"]
     if reason := _step_obstacle(layer, hidden, history, given):
         return reason
-    history.reserve(len(hidden), 1)
+    history.reserve(hidden.shape[0], 1)
     if (places := _places(cache, history, given.get("attention_mask"), given["position_embeddings"])) is None:
         return "its mask is not left padding"
     q = (
@@ -140,21 +141,28 @@ def _decode(layer: Any, cache: Any, history: LatentHistory, given: dict[str, Any
     return layer.o_proj(out[:, None])
 
 
+def _is_faster(layer: Any, cache: Any, hidden: Tensor) -> bool:
+    held = getattr(cache, "layers", ())
+    own = held[layer.layer_idx] if layer.layer_idx < len(held) else None
+    length = own.get_seq_length() if isinstance(own, DynamicLayer) else 0  # a static cache's is on the GPU
+    return devices.has_kernels(hidden.device) and hidden.shape[0] * length >= thresholds.LEAST_CACHED_TOKENS
+
+
 def forward(layer: Any, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     state = vars(layer)[STATE]
     given = {**dict(zip(state.parameters, arguments, strict=False)), **named}
     cache, hidden = given.get("cache", given.get("past_key_values")), given["hidden_states"]
     if cache is None or torch.compiler.is_compiling():
         return stock(*arguments, **named)
-    is_faster = hidden.shape[1] == 1 and (devices.has_kernels(hidden.device) or backends.forced())
-    if state.format == "native" and not is_faster:
+    is_step = hidden.shape[1] == 1
+    if state.format == "native" and not (is_step and (_is_faster(layer, cache, hidden) or backends.forced())):
         return stock(*arguments, **named)
     history = _history(layer, cache, hidden, state.format)
     outcome: object = history
     if isinstance(history, str):
         if state.format != "native" and not (torch.is_grad_enabled() or layer.training):
             raise ValueError(f"mla_cache is {state.format!r}; accepted here: 'native', since {history}")
-    elif hidden.shape[1] == 1 and isinstance(outcome := _decode(layer, cache, history, given), Tensor):
+    elif is_step and isinstance(outcome := _decode(layer, cache, history, given), Tensor):
         return outcome, None
     if isinstance(outcome, str):
         _logger.debug("MLA runs its stock forward, because %s", outcome)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusewright.models.patching import devices, edits
+from fusewright.models.patching import devices, edits, thresholds
 from fusewright.models.patching.kind import Site
 from fusewright.runtime import backends
 from fusewright.trimul import TriangleMultiplication
@@ -40,7 +40,10 @@ def _serves(tensors: list[torch.Tensor]) -> bool:
     for tensor in tensors:
         if tensor.requires_grad if tensor.dim() < most else tensor.dtype == torch.float64:
             return False
-    return most > 0 and (backends.forced() is not None or devices.has_kernels(tensors[0].device))
+    if most == 0 or backends.forced():
+        return most > 0
+    values = max([tensor.numel() for tensor in tensors])
+    return devices.has_kernels(tensors[0].device) and values >= thresholds.LEAST_TRIANGLE_VALUES
 
 
 def _forward(module: Any, stock: Callable[..., torch.Tensor], *arguments: Any, **named: Any) -> torch.Tensor:

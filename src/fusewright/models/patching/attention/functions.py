@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from fusewright.attention import attention
-from fusewright.attention.config import MOST_DIM, MOST_MASKED_TOKENS, TILE
-from fusewright.models.patching import devices
+from fusewright.attention.config import MOST_DIM, MOST_MASKED_TOKENS
+from fusewright.models.patching import devices, thresholds
 from fusewright.models.patching.attention import calls, intervals, packing, stock
 from fusewright.models.patching.attention.deferred import DeferredMask
 from fusewright.runtime import backends, checks
 
-LEAST_QUERIES = TILE
 DROPOUTS = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"  # as configs name it
 SCORE_CHANGERS = "position_bias", "sinks", "indices", "block_indices"  # arguments that some models' attention takes
 
@@ -33,7 +32,17 @@ def _dtype_obstacle(dtypes: list[torch.dtype], device: torch.device, forced: str
     return None if fits else "it is not in bf16 or fp16"
 
 
-def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | None) -> str | None:
+def _speed_obstacle(name: str, request: dict[str, Any], device: torch.device) -> str | None:
+    if not devices.has_kernels(device):
+        return "our kernels need a GPU and Triton"
+    if request["q_length"] < thresholds.LEAST_QUERIES:
+        return f"there are fewer than {thresholds.LEAST_QUERIES} queries"
+    if request["batch_size"] * request["q_length"] * request["kv_length"] < thresholds.LEAST_PAIRS[name]:
+        return f"there are fewer than {thresholds.LEAST_PAIRS[name]} pairs of a query and a key"
+    return None
+
+
+def _request_obstacle(name: str, request: dict[str, Any], call: calls.Call, forced: str | None) -> str | None:
     """What shows before any layer runs, so that no IntervalMask is made in vain."""
     device = torch.device(request["device"])
     if request["q_length"] == 1:
@@ -42,10 +51,8 @@ def _request_obstacle(request: dict[str, Any], call: calls.Call, forced: str | N
         return "attention weights are asked for"
     if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
         return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
-    if forced is None and not devices.has_kernels(device):
-        return "our kernels need a GPU and Triton"
-    if forced is None and request["q_length"] < LEAST_QUERIES:
-        return f"there are fewer than {LEAST_QUERIES} queries"
+    if forced is None and (reason := _speed_obstacle(name, request, device)):
+        return reason
     if call.training and any([getattr(request.get("config"), name, 0) for name in DROPOUTS]):
         return "it has dropout"
     return _dtype_obstacle([request.get("dtype", torch.float32)], device, forced)
@@ -64,7 +71,7 @@ def make_mask(name: str, **request: Any) -> Any:
     request = {"q_offset": 0, "kv_offset": 0, "device": "cpu", **request}
     call, forced = calls.current(), backends.forced()
     packed = packing.find(call.arguments, request, intervals.is_causal(request))
-    reason = _request_obstacle(request, call, forced) or intervals.obstacle(request, packed, call.overlays)
+    reason = _request_obstacle(name, request, call, forced) or intervals.obstacle(request, packed, call.overlays)
     if reason is None:
         plain = packed is None and intervals.is_plain(request)
         if forced or not plain or name != "sdpa" or _narrow_values(request["config"]):

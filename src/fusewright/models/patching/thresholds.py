@@ -1,0 +1,10 @@
+"""The least work for which a patched layer takes our kernels. `benchmarks/patched_paths.py` shows where each belongs.
+
+In a small eager call the GPU waits for the host, so the path with less Python wins, whatever its kernels.
+"""
+
+LEAST_QUERIES = 128  # one tile of our attention
+# Batch × queries × keys, for each stock implementation.
+LEAST_PAIRS = {"sdpa": 2**23, "eager": 2**21, "flex_attention": 0}
+LEAST_CACHED_TOKENS = 0  # batch × context of an MLA decode step. A quantised cache is always decoded by us
+LEAST_TRIANGLE_VALUES = 2**22  # in the pair tensor
