@@ -12,9 +12,11 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-import rank_checks
 import torch
 import torch.distributed as dist
+from rank_checks import common, context, decode, experts, groups, page, triangles, whole_models
+
+MODULES = context, decode, experts, groups, page, triangles, whole_models
 
 
 def run(rank, folder, kind, backend, size):
@@ -28,7 +30,8 @@ def run(rank, folder, kind, backend, size):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         torch.manual_seed(0)
         try:
-            getattr(rank_checks, name)(rank_checks.World(rank, size, device, folder))
+            (check,) = (getattr(module, name) for module in MODULES if hasattr(module, name))
+            check(common.World(rank, size, device, folder))
             dist.all_gather_object([None] * size, None)
             outcome = "passed"
         except BaseException:  # pytest's failures are no Exceptions
