@@ -1,11 +1,15 @@
 """Starting a process group for a script that runs with or without torchrun."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+
+_entries = itertools.count()
 
 
 def is_launched() -> bool:
@@ -19,6 +23,12 @@ def _device_kind(device: str | None) -> str:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("device is 'cuda', but PyTorch finds no GPU")
     return device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@functools.cache
+def _rendezvous() -> tuple["dist.Store", int, int]:
+    """The store, this rank, and the number of ranks."""
+    return next(dist.rendezvous("env://")) if is_launched() else (dist.HashStore(), 0, 1)
 
 
 @contextmanager
@@ -42,9 +52,9 @@ def process_group(device: str | None = None) -> Iterator[torch.device]:
         own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % gpus)
         torch.cuda.set_device(own)
         backend = "nccl" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus else "gloo"
-    if is_launched():
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store, rank, size = _rendezvous()
+    # The launcher's store outlives a group, and the next would hang on the addresses that it left there.
+    store = dist.PrefixStore(f"fusewright/{next(_entries)}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     yield own
     dist.destroy_process_group()  # not after an error: NCCL would wait for ranks that are in a collective
