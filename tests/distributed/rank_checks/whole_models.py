@@ -1,5 +1,6 @@
 """`models.load` and `models.generate` with a mesh."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -69,3 +70,10 @@ def generating(world):
     if world.size > 1:
         with pytest.raises(ValueError, match="the prompts' checksum"):
             models.generate(model, [5, 9 + world.is_last], **options)
+        hooks = model.model.norm.register_forward_hook(lambda *_: None) if world.is_last else contextlib.nullcontext()
+        with hooks, pytest.raises(ValueError, match="the step is the model's own forward .*hook"):
+            models.generate(model, prompts, **options)
+    if result.graphed:
+        with pytest.raises(BrokenPipeError) as held:  # whose traceback must not keep the graph from ending the group
+            models.generate(model, prompts[0], on_token=mock.Mock(side_effect=[0, 0, 0, BrokenPipeError]), **options)
+        assert next(each for each in held.traceback if each.name == "generate").locals["advance"]._graph is None

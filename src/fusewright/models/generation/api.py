@@ -149,17 +149,20 @@ def generate(
 
     results: list[list[int]] = [[] for _ in rows]
     running, times, device = list(range(len(rows))), [], model.device
-    with _inference(model):
+    with _inference(model), contextlib.ExitStack() as ending:
         has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
         graph = graph and has_kernels and max_new_tokens > 2
-        decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
+        with sharding.together(ranks, "models.generate") as facts:
+            decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
+            # The two steps pad prompts on different sides, so the ranks would sum the rows of different tokens.
+            facts["the step"] = "fused" if obstacle is None else f"the model's own forward ({obstacle})"
         choose = sharding.led_by_first(ranks, Sampler(sampling, len(rows), max_new_tokens, device))
         tokens: Tensor = choose(decoder.prefill(rows))
 
         def step() -> None:
             tokens.copy_(choose(decoder.step(tokens)))
 
-        advance = replay.Replayed(step, device) if graph else step  # named, so that the graph outlives the loop
+        advance = ending.enter_context(contextlib.closing(replay.Replayed(step, device))) if graph else step
         for chosen in replay.read_back(tokens, advance, max_new_tokens):
             times.append(time.perf_counter())
             for index in running:

@@ -39,6 +39,10 @@ class Replayed:
                 self._step()
         self._graph = graph
 
+    def close(self) -> None:
+        """NCCL cannot end a group while a graph holds one of its collectives, and a traceback would keep this one."""
+        self._graph = None
+
 
 def read_back(tokens: Tensor, advance: Callable[[], None], count: int) -> Iterator[list[int]]:
     """What `tokens` holds now and after each call of `advance`, `count` times in all."""
