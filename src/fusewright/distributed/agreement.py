@@ -54,7 +54,7 @@ def _compare(ranks: Ranks, operator: str, facts: Facts) -> None:
 @contextmanager
 def set_up(ranks: Ranks, operator: str) -> Iterator[Facts]:
     """Always compares."""
-    facts: Facts = {}
+    facts: Facts = {"FUSEWRIGHT_CHECK": checks.indices_wanted()}  # which decides when calls compare
     try:
         yield facts
     except Exception as error:

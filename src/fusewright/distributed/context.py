@@ -93,6 +93,8 @@ class ShardedAttention:
             checks.same_device(mask=self.rows, q=q, k=k, v=v, sinks=sinks)
             facts.update({name: agreement.layout(each, without=1) for name, each in dict(q=q, k=k, v=v).items()})
             facts.update(sinks=None if sinks is None else agreement.layout(sinks), sm_scale=sm_scale, soft_cap=soft_cap)
+            for name, flag in ("return_lse", return_lse), ("deterministic", deterministic):
+                checks.option(name, flag, (False, True))
         k, v = (each.transpose(0, 1) for each in self._routes.dispatch(k.transpose(0, 1), v.transpose(0, 1)))
         if len(self._twice):
             k, v = (torch.cat([each, each.index_select(1, self._twice)], 1) for each in (k, v))

@@ -79,6 +79,8 @@ class ShardedDecode:
         behind = torch.arange(queries - 1, -1, -1, dtype=lengths.dtype, device=lengths.device)
         ends = self.local_lengths((lengths[:, None] - behind).clamp_(min=0))
         common = attend(q, ends[:, 0].contiguous(), page_table, starts)
+        if cache.shape[1] == 0:  # a rank may have made no room for tokens, which no page table can describe
+            return [common, common]
         begins = ends[:, 0] if starts is None else ends[:, 0].maximum(starts)
         table, begins = (each.repeat_interleave(queries, 0) for each in (_table(page_table, lengths), begins))
         out, lse = attend(q.flatten(0, 1)[:, None], ends.flatten(), table, begins)
@@ -141,8 +143,11 @@ class ShardedDecode:
             parts = self._parts(q, cache, lengths, page_table, starts, causal, dict(options, sm_scale=sm_scale))
             facts.update(q=agreement.layout(q), latent_dim=cache.latent_dim, causal=bool(causal))
             facts.update(sm_scale=sm_scale, soft_cap=options.get("soft_cap"))
+            for name, value in ("starts", starts), ("q_scale", options.get("q_scale")):
+                facts[name] = "a tensor" if isinstance(value, Tensor) else value
             if checks.indices_wanted():
                 facts["the checksum of lengths"] = agreement.checksum(lengths.long())
+                facts["the checksum of starts"] = None if starts is None else agreement.checksum(starts.long())
         merged = self._merged(parts)
         return merged if return_lse else merged[0]
 

@@ -37,6 +37,8 @@ def _process_group(group: Any) -> "dist.ProcessGroup":
     if isinstance(group, dist.device_mesh.DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"the mesh has {group.ndim} dimensions; accepted: one of them, such as mesh['experts']")
+        if group.get_coordinate() is None:
+            raise ValueError(f"rank {dist.get_rank()} is not in the mesh; accepted: a mesh that holds it")
         return group.get_group()
     group = dist.group.WORLD if group is None else group
     if group is dist.GroupMember.NON_GROUP_MEMBER:

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from fusewright.distributed import agreement
 from fusewright.distributed.ranks import Group, Ranks, shares
 from fusewright.runtime import checks, library
-from fusewright.trimul import TriangleMultiplication, slabs
+from fusewright.trimul import TriangleMultiplication, layouts, slabs
 
 OPERATOR = "distributed.ShardedTriangleMultiplication"
 ROUNDS = 4  # of channels. With four, the messages and whole planes of a round are about as large as a slab's t
+
+
+def _described(layer: TriangleMultiplication) -> str:
+    return f"{layer.extra_repr()}, residual={bool(layer.residual)}"
 
 
 class ShardedTriangleMultiplication(nn.Module):
@@ -26,7 +30,7 @@ class ShardedTriangleMultiplication(nn.Module):
         with agreement.set_up(self.ranks, OPERATOR) as facts:
             if not isinstance(layer, TriangleMultiplication):
                 raise TypeError(f"layer is a {type(layer).__name__}; accepted: a trimul.TriangleMultiplication")
-            facts["the layer"] = layer.extra_repr()
+            facts["the layer"] = _described(layer)
             facts["its hidden and pair widths"] = tuple(layer.weights.a.shape)
         self.layer = layer
 
@@ -69,8 +73,9 @@ class ShardedTriangleMultiplication(nn.Module):
             if pair.shape[-3] != len(own):
                 accepted = f"{len(own)}, from {own.start} to {own.stop - 1}"
                 raise ValueError(f"pair has {pair.shape[-3]} of its {length} rows; accepted: {accepted}")
+            layouts.check_parts(self.layer, self.layer._layout)
             slab = slabs.project(self.layer, pair, mask, own.start)
-            facts.update(pair=agreement.layout(pair, without=pair.dim() - 3), layer=self.layer.extra_repr())
+            facts.update(pair=agreement.layout(pair, without=pair.dim() - 3), layer=_described(self.layer))
             facts.update(mask=None if mask is None else agreement.layout(mask))
             facts["each row of a plane"] = f"{slab.planes.shape[-1]} of {slab.planes.dtype}"
         return (slab.finish(self._mix(slab.planes, rows, slab.contract)).view(pair.shape),)

@@ -55,6 +55,16 @@ def decode_several_tokens(world):
         compare_decode(world, "fp8_block", queries=3, causal=False)
 
 
+def decode_with_no_room_on_a_rank(world):
+    draw, decode, lengths = Inputs(world.device), distributed.ShardedDecode(), torch.tensor([9, 3])
+    kv, q = draw.normal(2, 9, 576, dtype=BF16), draw.normal(2, 2, 4, 576, dtype=BF16)
+    cache = mla.LatentCache.empty((2, int(decode.local_lengths(lengths).max()), 576), "native")
+    mla.append(cache, kv.flatten(0, 1), decode.slots(cache, torch.arange(9).expand(2, 9)))
+    for queries in q[:, :1], q:
+        whole = mla.decode(queries, mla.LatentCache(kv, "native"), lengths, sm_scale=0.1)
+        within(accuracy.relative_error(decode(queries, cache, lengths, sm_scale=0.1), whole), accuracy.PRODUCT)
+
+
 def decode_merges_any_split(world):
     draw, decode = Inputs(world.device), distributed.ShardedDecode()
     for shape in (3, 5, 7), (0, 8), (6,):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fusewright import attention, distributed, mla, moe, trimul
 from fusewright.harness import accuracy
@@ -31,6 +31,9 @@ def meshes_and_subgroups(world):
     first_only = dist.new_group([0])
     with pytest.raises(ValueError, match="is not in the group") if world.rank else contextlib.nullcontext():
         distributed.ShardedDecode(first_only)
+    two = DeviceMesh("cpu", [0, 1])
+    with pytest.raises(ValueError, match="is not in the mesh") if world.rank > 1 else contextlib.nullcontext():
+        distributed.ShardedDecode(two)
 
 
 def disagreements_raise_everywhere(world):
@@ -42,6 +45,7 @@ def disagreements_raise_everywhere(world):
     triangle = distributed.ShardedTriangleMultiplication(trimul.TriangleMultiplication(32))
     cache, lengths = mla.LatentCache.empty((1, 4, 576), "native"), torch.tensor([3])
     q, short = torch.randn(1, len(attend.rows), 1 + odd, 8), slice(5 - odd)
+    one = torch.ones(1, 1, 2, 576, dtype=BF16)
     cases = {
         f"tokens is sharded {last}": lambda: distributed.ShardedExperts(
             local, 2 * world.size, tokens="sharded" if odd else "replicated"
@@ -53,6 +57,14 @@ def disagreements_raise_everywhere(world):
         f"block is 65 {last}": lambda: distributed.ShardedDecode(block=64 + odd),
         rf"\[1, 1, 3, 576\] on cpu {last}": lambda: decode(
             torch.ones(1, 1, 2 + odd, 576, dtype=BF16), cache, lengths, sm_scale=1.0
+        ),
+        f"starts is a tensor {last}": lambda: decode(
+            one, cache, lengths, sm_scale=1.0, starts=lengths if odd else None
+        ),
+        f"q_scale is 2 {last}": lambda: decode(one, cache, lengths, sm_scale=1.0, q_scale=1 + odd),
+        "deterministic is 2": lambda: attend(*[q[:, :, :1]] * 3, deterministic=2 * odd),
+        f"residual=True {last}": lambda: distributed.ShardedTriangleMultiplication(
+            trimul.TriangleMultiplication(32, residual=bool(odd))
         ),
         "q has shape": lambda: decode(torch.ones(1, 1, 2, 576 - odd, dtype=BF16), cache, lengths, sm_scale=1.0),
         rf"\[1, 1, 9, 9\] .* {last}": lambda: distributed.ShardedAttention(attention.masks.causal(8 + odd)),
@@ -71,6 +83,11 @@ def disagreements_raise_everywhere(world):
             case()
     with pytest.raises(TypeError, match="mask is a NoneType"):
         distributed.ShardedAttention(None if odd else attention.masks.causal(8))
+    with mock.patch.dict(os.environ, FUSEWRIGHT_CHECK=str(odd)), pytest.raises(ValueError, match="CHECK is True"):
+        distributed.ShardedDecode()
+    triangle.layer.linear_z.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="linear_z has hooks"):
+        triangle(torch.ones(2, 2 * world.size, 32))
 
     layer(x, ids, weights)
     with mock.patch.object(dist, "all_gather_object", side_effect=AssertionError("compared again")):
