@@ -94,8 +94,9 @@ def attend(
     for_keys, for_values = expansion.view(heads, plain + value, latent).split_with_sizes((plain, value), 1)
     absorbed = q.new_empty(requests, heads, latent + rope)
     absorbed_latent, absorbed_rope = absorbed.split_with_sizes((latent, rope), 2)
+    new_latent, new_key = compressed.split_with_sizes((latent, rope), 1)
     mla.rope_append(
-        cache, q_rope, *compressed.split_with_sizes((latent, rope), 1), places.slots, places.positions, places.cos_sin,
+        cache, q_rope, new_latent, new_key, places.slots, places.positions, places.cos_sin,
         style=rope_style(layer), norm_weight=norm.weight, eps=norm.variance_epsilon, q_out=absorbed_rope,
     )  # fmt: skip
     kernels.head_products(q_plain, for_keys.mT, absorbed_latent)
