@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -23,13 +24,27 @@ class Dispatch:
     config: object = None
 
 
+class CannotServe(ValueError):
+    """The forced backend has no kernel for a call."""
+
+
+class Choice(NamedTuple):
+    """Of a Hopper kernel, by `select` and not by the user."""
+
+    operator: str
+    target: targets.Target
+
+
 class _ThreadState(threading.local):
     def __init__(self) -> None:  # torch.compile in torch 2.11 would read a default on the class, and not the thread's
         self.forced: str | None = None
         self.traces: tuple[list[Dispatch], ...] = ()
+        self.choice: Choice | None = None
 
 
 _state = _ThreadState()
+_withdrawn: set[Choice] = set()
+_withdrawing = threading.Lock()
 
 
 def _known(name: str, source: str) -> str:
@@ -69,6 +84,20 @@ def forced() -> str | None:
     return _known(name, "FUSEWRIGHT_BACKEND") if name else None
 
 
+def take_choice() -> Choice | None:
+    """The latest that this thread has made since it last asked."""
+    choice, _state.choice = _state.choice, None
+    return choice
+
+
+def withdraw(choice: Choice) -> bool:
+    """Keeps `select` from making this choice again. Returns whether it could until now."""
+    with _withdrawing:
+        is_new = choice not in _withdrawn
+        _withdrawn.add(choice)
+    return is_new
+
+
 def select(operator: str, device: torch.device, *, tuned: bool = False, obstacle: str | None = None) -> str:
     """The backend for a call on `device`.
 
@@ -83,9 +112,15 @@ def select(operator: str, device: torch.device, *, tuned: bool = False, obstacle
     if target is None:
         need = "Triton is not installed" if not targets.has_triton() else f"its tensors are on {device}"
         hint = " (TRITON_INTERPRET=1 runs it on the CPU)" if name == "portable" and targets.has_triton() else ""
-        raise ValueError(f"the {name} backend cannot serve {operator}: {need}{hint}")
+        raise CannotServe(f"the {name} backend cannot serve {operator}: {need}{hint}")
     if not target.is_hopper:
         obstacle = f"it needs an sm_90 GPU, and the target is {target}"
     if name == "hopper" and obstacle:
-        raise ValueError(f"the hopper backend cannot serve {operator}: {obstacle}")
-    return "hopper" if tuned and not obstacle and name != "portable" else "portable"
+        raise CannotServe(f"the hopper backend cannot serve {operator}: {obstacle}")
+    if not tuned or obstacle or name == "portable":
+        return "portable"
+    if name is None:
+        if Choice(operator, target) in _withdrawn:
+            return "portable"
+        _state.choice = Choice(operator, target)
+    return "hopper"

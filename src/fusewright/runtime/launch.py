@@ -2,14 +2,23 @@
 
 import inspect
 import math
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
 from triton.runtime.jit import JITCallable
 
-from fusewright.runtime import interpreter, offline
+from fusewright.runtime import fallback, interpreter, offline
 from fusewright.runtime import target as targets
+
+
+def callees(function: Any) -> list[Any]:
+    """The device functions that a kernel or a device function names."""
+    names = function.fn.__code__.co_names
+    named = [function.fn.__globals__.get(name) for name in names]
+    named += [vars(module).get(name) for module in filter(inspect.ismodule, named) for name in names]
+    return [each for each in named if isinstance(each, JITCallable)]
 
 
 def _hash_callees_first(function: Any, seen: set[int]) -> None:
@@ -20,11 +29,15 @@ def _hash_callees_first(function: Any, seen: set[int]) -> None:
     if not isinstance(function, JITCallable) or function.hash is not None or id(function) in seen:
         return
     seen.add(id(function))
-    names = function.fn.__code__.co_names
-    named = [function.fn.__globals__.get(name) for name in names]
-    for callee in [*named, *(vars(module).get(name) for module in filter(inspect.ismodule, named) for name in names)]:
+    for callee in callees(function):
         _hash_callees_first(callee, seen)
     _ = function.cache_key
+
+
+def _entry_of(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A compiled kernel's launcher, and its leading arguments. Asking for the launcher loads the kernel."""
+    no_hooks = None, None, None
+    return compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
 
 
 class Launch:
@@ -49,16 +62,34 @@ class Launch:
         elif math.prod(self._grid) > 0:
             self._dispatch((*tensors, *self._fixed))
 
-    def _dispatch(self, arguments: tuple[Any, ...]) -> None:
+    def _hash(self) -> None:
         for function in (self._kernel, *self._fixed):
             _hash_callees_first(function, set())
-        if targets.stand_in is not None:
-            offline.collect(self._kernel.warmup(*arguments, grid=self._grid, **self._options))
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        self._hash()
+        return self._kernel.warmup(*arguments, grid=self._grid, **self._options)
+
+    def _build(self, arguments: tuple[Any, ...]) -> Any:
+        """Compiles and loads the kernel, and gives what `_direct` holds."""
+        try:
+            if targets.stand_in is not None or targets.interpreting():
+                self._compile(arguments)
+                return None
+            with torch.cuda.device(self._device):
+                return _entry_of(self._compile(arguments))
+        except Exception as error:
+            raise fallback.BuildError(f"{self._kernel} cannot be built") from error
+
+    def _dispatch(self, arguments: tuple[Any, ...]) -> None:
+        if (afterwards := fallback.rehearsal.afterwards) is not None:
+            afterwards.append(partial(setattr, self, "_direct", self._build(arguments)))
+        elif targets.stand_in is not None:
+            offline.collect(self._compile(arguments))
         elif targets.interpreting():
             with interpreter.exact_floats(), numpy.errstate(all="ignore"):
                 self._kernel[self._grid](*arguments)
         else:
+            self._hash()
             with torch.cuda.device(self._device):
-                compiled = self._kernel[self._grid](*arguments, **self._options)
-            no_hooks = None, None, None
-            self._direct = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
+                self._direct = _entry_of(self._kernel[self._grid](*arguments, **self._options))

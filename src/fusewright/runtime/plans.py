@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.runtime import backends
+from fusewright.runtime import backends, fallback
 from fusewright.runtime import target as targets
 
 MOST_PLANS = 1024
@@ -31,6 +31,20 @@ class Planner:
         self._make = make
         self._plans: dict[Hashable, Plan] = {}
 
+    def _new_plan(self, tensors: tuple[torch.Tensor | None, ...], options: tuple[Hashable, ...]) -> Plan:
+        backends.take_choice()
+        try:
+            plan = self._make(*tensors, *options)
+            if plan.dispatch.backend == "hopper" and backends.forced() is None:
+                fallback.rehearse(lambda: plan.run(*tensors))
+            return plan
+        except Exception as error:
+            choice = backends.take_choice()
+            if choice is None or not fallback.is_build_failure(error):
+                raise
+            fallback.give_up(choice, error)
+        return self._make(*tensors, *options)
+
     def __call__(self, tensors: tuple[torch.Tensor | None, ...], options: tuple[Hashable, ...] = ()) -> Any:
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
         signature = (backends.forced(), targets.stand_in, options, *layouts)
@@ -38,6 +52,6 @@ class Planner:
         if plan is None:
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[signature] = self._make(*tensors, *options)
+            plan = self._plans[signature] = self._new_plan(tensors, options)
         backends.record(plan.dispatch)
         return plan.run(*tensors)

@@ -1,0 +1,64 @@
+"""Taking the portable kernel where a Hopper kernel cannot be built, as may happen on a later Triton.
+
+A new Hopper plan is rehearsed: it runs once with every `Launch` compiling its kernel and launching nothing. So a call
+that overwrites an argument, or has several kernels, never fails half-way. A plan must therefore write to its arguments
+only through a `Launch`.
+"""
+
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from fusewright.runtime import backends
+
+
+class BuildError(RuntimeError):
+    """A kernel did not compile or load in a rehearsal. Triton's own exception is the cause."""
+
+
+class _Rehearsal(threading.local):
+    def __init__(self) -> None:
+        self.afterwards: list[Callable[[], None]] | None = None  # None outside a rehearsal
+
+
+rehearsal = _Rehearsal()
+
+
+def rehearse(run: Callable[[], object]) -> None:
+    """A graph capture skips it, since the graph would keep the PyTorch operations that lie between the launches."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return
+    steps = rehearsal.afterwards = []
+    try:
+        run()
+    finally:
+        rehearsal.afterwards = None
+    for step in steps:
+        step()
+
+
+def is_build_failure(error: Exception) -> bool:
+    """Whether it came from compiling, from importing a module, or from Gluon's host side. Bad input is none of them."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, BuildError | ImportError) or any(
+        frame.f_code.co_name == "<module>" or frame.f_globals.get("__name__") == "fusewright.runtime.hopper"
+        for frame in frames
+    )
+
+
+def give_up(choice: backends.Choice, error: BaseException) -> None:
+    """For the whole operator: a compile that fails is not cached, so each new shape would wait for it again."""
+    import triton
+
+    while error.__cause__ is not None:  # Triton gives one exception for each function that it was inside
+        error = error.__cause__
+    if backends.withdraw(choice):
+        warnings.warn(
+            f"A Hopper kernel of {choice.operator} cannot be built with Triton {triton.__version__}, so the slower "
+            f"portable kernels take its place. The cause is {type(error).__name__}: {str(error).strip()}",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,125 @@
+"""A Hopper kernel that cannot be built. Without an sm_90 GPU, the choice of backend is told that there is one."""
+
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+import fusewright
+from fusewright.harness import checking
+from fusewright.harness.cases import Trial
+from fusewright.harness.families.attention.checks import Attention
+from fusewright.harness.families.mla.decode_checks import Decode
+from fusewright.harness.families.moe.trials import Layer
+from fusewright.harness.families.trimul.checks import Update
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime import backends, plans, target
+
+launch = pytest.importorskip("fusewright.runtime.launch")
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+CASES = {
+    "mla.decode": Decode("bf16", "paged", latent_dim=256, rope_dim=32, lengths=(70, 3)),
+    "moe.experts": Layer(tokens=1, experts=2),
+    "attention.attention": Attention(None, 70, 70, dim=64, value_dim=64),
+    "trimul.triangle_multiplication": Update(64, 64, length=3, training=False),
+}
+
+
+@pytest.fixture(autouse=True)
+def on_hopper(monkeypatch, device):
+    """Each test starts with no plan and no failure, and leaves none behind."""
+    monkeypatch.delenv("FUSEWRIGHT_BACKEND", raising=False)
+    monkeypatch.setattr(backends, "_withdrawn", set())
+    for module in [module for name, module in sys.modules.items() if name.startswith("fusewright.")]:
+        for planner in (value for value in vars(module).values() if isinstance(value, plans.Planner)):
+            monkeypatch.setattr(planner, "_plans", {})
+    if device.type == "cpu":
+        pretended = types.SimpleNamespace(target_of=lambda device: target.SM_90, stand_in=target.SM_90)
+        monkeypatch.setattr(backends, "targets", pretended)
+        monkeypatch.setattr(launch.Launch, "_hash", lambda self: None)  # the interpreter's functions have no hash
+        monkeypatch.setattr(interpreter.InterpretedFunction, "warmup", lambda *_, **options: None, raising=False)
+    elif not target.target_of(device).is_hopper:
+        pytest.skip("needs an sm_90 GPU, or none")
+
+
+@pytest.fixture
+def break_gluon(monkeypatch):
+    from triton.experimental.gluon._runtime import GluonJITFunction
+
+    def fail(*arguments, **options):
+        raise RuntimeError("at line 3") from AttributeError("gluon has no warp_specialize")
+
+    monkeypatch.setattr(GluonJITFunction, "run", fail)
+
+
+def served(trial):
+    """The backend of each call, once the results have been found right."""
+    with fusewright.trace() as calls:
+        assert checking.attempt(trial)[1].problem is None
+    return [call.backend for call in calls if call.backend != "reference"]
+
+
+@pytest.mark.parametrize("operator", CASES)
+def test_a_failed_compile_warns_once_and_takes_the_portable_kernel(break_gluon, device, operator):
+    with pytest.warns(RuntimeWarning, match=f"{operator} cannot be built.*AttributeError: gluon has no") as caught:
+        assert set(served(CASES[operator](Inputs(device)))) == {"portable"}
+    assert sum("cannot be built" in str(each.message) for each in caught) == 1
+    assert backends.select(operator, device, tuned=True) == "portable"
+    assert backends.select("another operator", device, tuned=True) == "hopper"
+
+
+def test_a_forced_backend_raises_also_after_a_fallback(break_gluon, device):
+    trial = CASES["moe.experts"](Inputs(device))
+    with pytest.warns(RuntimeWarning, match="cannot be built"):
+        trial.call()
+    with fusewright.backend("hopper"), pytest.raises(RuntimeError, match="at line 3"):
+        trial.call()
+
+
+def test_a_module_that_fails_to_import_counts_too(monkeypatch, device, tmp_path):
+    (tmp_path / "maps.py").write_text("import triton\n\ntriton.renamed_since\n")
+    package = pytest.importorskip("fusewright.mla.hopper")
+    monkeypatch.setattr(package, "__path__", [str(tmp_path), *package.__path__])
+    monkeypatch.delitem(sys.modules, "fusewright.mla.hopper.maps", raising=False)
+    with pytest.warns(RuntimeWarning, match="AttributeError: .*renamed_since"):
+        assert served(CASES["mla.decode"](Inputs(device))) == ["portable"]
+
+
+def test_a_backward_that_fails_half_way_has_overwritten_nothing(break_gluon, monkeypatch, device):
+    """At these widths a portable kernel turns the saved product into its gradient before any Hopper kernel runs."""
+    problem = Update(32, 32, length=9).problem(Inputs(device))
+    choice = backends.Choice("trimul.triangle_multiplication", backends.targets.target_of(device))
+
+    def forward_on_portable(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(backends, "_withdrawn", {choice})
+            return problem.fused(*arguments)
+
+    with pytest.warns(RuntimeWarning, match="cannot be built"):
+        assert served(Trial(lambda: problem.run(forward_on_portable), problem.expect)) == ["portable", "portable"]
+
+
+def test_bad_input_is_no_reason_to_fall_back(monkeypatch, device):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    q = torch.zeros(1, 8, 1, 64, device=device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        with pytest.raises(TypeError, match="on the hopper backend, q has dtype"):
+            fusewright.attention.attention(q, q, q)
+        weight = fusewright.moe.PackedWeight.quantize(torch.randn(2, 16, 64, device=device).bfloat16())
+        with pytest.raises(ValueError, match="expert_ids holds 7"):
+            fusewright.moe.indexed_linear(q[0, :1, 0].bfloat16(), weight, torch.tensor([7], device=device))
+    assert not backends._withdrawn
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operator", CASES)
+def test_a_rehearsed_call_gives_the_bits_of_a_forced_one(device, operator):
+    trial = CASES[operator](Inputs(device))
+    assert set(served(trial)) == {"hopper"}
+    with fusewright.backend("hopper"):
+        forced = trial.call()
+    torch.testing.assert_close(trial.call(), forced, rtol=0, atol=0)
