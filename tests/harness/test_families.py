@@ -10,6 +10,7 @@ from fusewright.harness import checking
 from fusewright.harness.benchmarking import Bench
 from fusewright.harness.cases import BenchCase
 from fusewright.harness.families import FAMILIES, rope
+from fusewright.harness.families.mla import decode_checks
 from fusewright.harness.families.mla.decode_benchmarks import Decode
 from fusewright.harness.inputs import BulkInputs, Inputs
 from fusewright.mla.reference import attend
@@ -21,7 +22,11 @@ CHECKS = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_cases_have_distinct_names_and_pickle(family):
-    for cases in [*family.checks, *family.configs(SM_90)], family.benchmarks, family.small_benchmarks:
+    for cases in (
+        [*family.checks, *family.configs(SM_90), *family.drawn(SM_90, 0)],
+        family.benchmarks,
+        family.small_benchmarks,
+    ):
         assert len({case.name for case in pickle.loads(pickle.dumps(cases))}) == len(cases) > 0
     assert {name for pair in family.ratios.values() for name in pair} <= {case.name for case in family.benchmarks}
 
@@ -33,7 +38,7 @@ def test_the_reference_backend_passes_every_check(device, name):
 
 def test_decode_configs_cover_every_storage_width_and_row_count():
     for target, addressings in (SM_90, 4), (SM_80, 1):
-        decodes = [case.build for case in FAMILIES["mla"].configs(target)]
+        decodes = [case.build for case in decode_checks.configs(target)]
         assert len({(d.storage, d.latent_dim, d.rope_dim, d.heads * d.tokens) for d in decodes}) == 5 * 4 * 3
         assert len(decodes) == 60 * addressings
 

@@ -1,6 +1,8 @@
 """`fusewright check`."""
 
 import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +10,8 @@ import torch
 import typer
 
 from fusewright.cli import common
-from fusewright.harness import checking, compiling, digests, environment
+from fusewright.harness import checking, compiling, digests, environment, pool
+from fusewright.harness.cases import CheckCase, Family
 from fusewright.runtime import backends, checks
 from fusewright.runtime import target as targets
 
@@ -25,12 +28,46 @@ def _announce(device: torch.device, target: targets.Target | None, backend: str 
         common.say(f"Checking on {environment.device_name(device)} ({target}).")
 
 
+def _cases(
+    family: Family, target: targets.Target | None, every_config: bool, drawn_from: int | None
+) -> list[CheckCase]:
+    """`drawn_from` is the seed of a thorough check."""
+    thorough = drawn_from is not None
+    configs = family.configs(target) if target and (every_config or thorough) else ()
+    drawn = () if drawn_from is None else family.drawn(target or targets.INTERPRETER, drawn_from)
+    return [*family.checks, *(case for case in configs if every_config or not case.variant), *drawn]
+
+
+def _backends(
+    family: Family, case: CheckCase, target: targets.Target | None, asked: str | None, thorough: bool
+) -> tuple[str, ...]:
+    """A thorough check also offers a Hopper kernel the cases that it is not expected to serve."""
+    if thorough and any(other.tuned and other.operator == case.operator for other in family.checks):
+        case = replace(case, tuned=True)
+    if asked is None:
+        return checking.kernel_backends(case, target)
+    return (asked,) if asked != "hopper" or case.tuned else ()
+
+
+def _outcomes(
+    tasks: Sequence[pool.Task], device: torch.device, thorough: bool, workers: int | None
+) -> Iterator[tuple[pool.Task, list[checking.Outcome]]]:
+    if thorough and len(tasks) > 2 and workers != 1:
+        return pool.check_all(tasks, device, compiling.worker_count(workers, len(tasks)))
+    target = targets.target_of(device)
+    if target and target is not targets.INTERPRETER:
+        jobs = [compiling.Job(task.case, target, name) for task in tasks for name in task.backends]
+        common.compile_ahead(jobs, workers)
+    return ((task, task.run(device)) for task in tasks)
+
+
 def check(
     family: common.FamilyName = None,
     patterns: common.Patterns = None,
     backend: Annotated[str | None, typer.Option(help="Only this one. Default: each that has a kernel.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the inputs.")] = 0,
-    every_config: Annotated[bool, typer.Option("--every-config", help="Add a case for every config.")] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the inputs and the random cases.")] = 0,
+    every_config: Annotated[bool, typer.Option("--every-config", help="Add every config, in each variant.")] = False,
+    thorough: Annotated[bool, typer.Option("--thorough", help="Add every config, and random cases.")] = False,
     record: Annotated[Path | None, typer.Option(dir_okay=False, help="Add the results' digests to this file.")] = None,
     against: Annotated[Path | None, typer.Option(dir_okay=False, help="Require the digests in this file.")] = None,
     workers: common.Workers = None,
@@ -41,9 +78,7 @@ def check(
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
     target = targets.target_of(device)
-    selection = common.chosen(
-        family, patterns, lambda f: [*f.checks, *(f.configs(target) if every_config and target else ())]
-    )
+    selection = common.chosen(family, patterns, lambda f: _cases(f, target, every_config, seed if thorough else None))
     if list_only:
         common.list_and_exit(selection)
     with common.user_errors():
@@ -58,35 +93,38 @@ def check(
             common.require_writable(record)
 
     _announce(device, target, backend)
-    runs = [
-        (owner.name, case, name)
+    tasks = [
+        pool.Task(owner.name, case, names, seed)
         for owner, case in selection
-        for name in ([backend] if backend else checking.kernel_backends(case, target))
-        if name != "hopper" or case.tuned
+        if (names := _backends(owner, case, target, backend, thorough))
     ]
-    if not runs:
+    if not tasks:
         with common.user_errors():
             raise ValueError("none of these cases has a Hopper kernel")
-    if target and target is not targets.INTERPRETER:
-        common.compile_ahead([compiling.Job(case, target, name) for _, case, name in runs], workers)
 
     platform = environment.platform_key(device)
-    failures = []
-    for owner, case, name in common.progress(runs, "Checking"):
-        outcome = checking.check(case, name, device, seed)
-        key = f"{owner} {case.name} {name} seed {seed}"
-        problem, error = outcome.verdict.problem, outcome.verdict.error
-        repeat = ["check", owner, "--case", case.name, "--backend", name, "--seed", str(seed)]
-        repeat += ["--every-config"] * every_config
-        if record and not problem:
-            new.setdefault(platform, {})[key] = dict(outcome.digests)
-        if against and not problem:
-            problem = digests.difference(old.get(platform, {}).get(key), outcome.digests)
-            repeat += ["--against", str(against)]
-        if problem:
-            failures.append((f"{owner} {case.name} on {name}", problem, *repeat))
-        shown = "" if error is None else f"error {error:.1e}" if error else "exact"
-        common.say(f"{'FAILED' if problem else 'ok':<7}{f'{owner} {case.name}':<46}{name:<10}{shown}")
+    failures, declined = [], 0
+    for task, outcomes in common.progress(_outcomes(tasks, device, thorough, workers), "Checking", len(tasks)):
+        title = f"{task.family} {task.case.name}"
+        for name, outcome in zip(task.backends, outcomes, strict=True):
+            if outcome.declined:
+                declined += 1
+                common.say(f"{'n/a':<7}{title:<45} {name:<10}{outcome.declined}")
+                continue
+            key = f"{title} {name} seed {seed}"
+            problem, error = outcome.verdict.problem, outcome.verdict.error
+            repeat = ["check", task.family, "--case", task.case.name, "--backend", name, "--seed", str(seed)]
+            repeat += ["--thorough"] * thorough + ["--every-config"] * every_config
+            if record and not problem:
+                new.setdefault(platform, {})[key] = dict(outcome.digests)
+            if against and not problem:
+                problem = digests.difference(old.get(platform, {}).get(key), outcome.digests)
+                repeat += ["--against", str(against)]
+            if problem:
+                detail = f"\n  in {task.case.build}" if task.case.name.startswith("drawn/") else ""
+                failures.append((f"{title} on {name}", problem + detail, *repeat))
+            shown = "" if error is None else f"error {error:.1e}" if error else "exact"
+            common.say(f"{'FAILED' if problem else 'ok':<7}{title:<45} {name:<10}{shown}")
 
     for found in failures:
         common.failure(*found)
@@ -95,4 +133,6 @@ def check(
     if record:
         digests.save(record, new)
         common.say(f"Recorded digests for {platform} in {record}.")
-    common.finish(len(failures), len(runs), "checks")
+    if declined:
+        common.say(f"Not counted: {declined} that the hopper backend has no kernel for, and declined.")
+    common.finish(len(failures), sum(len(task.backends) for task in tasks) - declined, "checks")

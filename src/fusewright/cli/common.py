@@ -26,7 +26,7 @@ Patterns = Annotated[
     list[str] | None, typer.Option("--case", "-k", help="Only cases with this name or shell pattern. May be repeated.")
 ]
 ListOnly = Annotated[bool, typer.Option("--list", help="Print the names of the cases, and run nothing.")]
-Workers = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Compiler processes. Default: one a core.")]
+Workers = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Worker processes. Default: one a core.")]
 
 
 def console() -> rich.console.Console:

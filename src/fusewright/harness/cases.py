@@ -30,6 +30,7 @@ class CheckCase:
     operator: str
     build: Callable[[Inputs], Trial]
     tuned: bool = False  # a Hopper kernel, besides the portable one, must serve it
+    variant: bool = False  # another case reaches its config, with other addressing or another format
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Family:
     small_benchmarks: Sequence[BenchCase]
     # Cases that, together, reach every config that can be chosen on a target.
     configs: Callable[[Target], Sequence[CheckCase]] = lambda target: ()
+    # Random cases for a target, from a seed. Their names do not depend on either.
+    drawn: Callable[[Target, int], Sequence[CheckCase]] = lambda target, seed: ()
     # Pairs of benchmark names, by a label for the first one's time over the second's.
     ratios: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 

@@ -1,8 +1,9 @@
 """Running a case on a backend, and judging it."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -17,6 +18,8 @@ from fusewright.runtime.target import Target
 class Outcome:
     verdict: accuracy.Verdict
     digests: Mapping[str, str] = field(default_factory=dict)
+    declined: str | None = None  # why the backend cannot serve the case, which is then neither passed nor failed
+    out_of_memory: bool = False
 
 
 @contextmanager
@@ -50,13 +53,39 @@ def attempt(trial: Trial) -> tuple[Mapping[str, torch.Tensor], accuracy.Verdict]
     return actual, accuracy.compare(actual, expected)
 
 
-def check(case: CheckCase, backend: str, device: torch.device, seed: int = 0) -> Outcome:
-    """An exception fails the case, and leaves the others to run."""
+def _failed(error: Exception) -> Outcome:
+    problem = accuracy.describe(error)
+    return Outcome(accuracy.Verdict(problem=problem), out_of_memory="out of memory" in problem)
+
+
+def _outcome(case: CheckCase, trial: Trial, backend: str) -> Outcome:
     try:
-        with backends.backend("reference"):
-            trial = case.build(Inputs(device, seed))
         with backends.backend(backend):
             actual, verdict = attempt(trial)
         return Outcome(verdict, {name: digests.digest(actual[name]) for name in actual if name not in trial.varying})
+    except backends.CannotServe as error:
+        return (
+            Outcome(accuracy.Verdict(), declined=str(error))
+            if backend == "hopper" and not case.tuned
+            else _failed(error)
+        )
     except Exception as error:
-        return Outcome(accuracy.Verdict(problem=accuracy.describe(error)))
+        return _failed(error)
+
+
+def check_each(case: CheckCase, names: Sequence[str], device: torch.device, seed: int = 0) -> list[Outcome]:
+    """The backends share the inputs and what is expected, so a case that overwrites its inputs takes only one.
+
+    An exception fails the case, and leaves the others to run.
+    """
+    try:
+        with backends.backend("reference"):
+            trial = case.build(Inputs(device, seed))
+    except Exception as error:
+        return [_failed(error)] * len(names)
+    trial = replace(trial, expect=functools.cache(trial.expect))
+    return [_outcome(case, trial, name) for name in names]
+
+
+def check(case: CheckCase, backend: str, device: torch.device, seed: int = 0) -> Outcome:
+    return check_each(case, [backend], device, seed)[0]

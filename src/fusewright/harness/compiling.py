@@ -81,13 +81,16 @@ def _compile(job: Job) -> Build:
     return Build(kernels, judge(kernels, job.target, triton.__version__))
 
 
+def worker_count(asked: int | None, tasks: int) -> int:
+    return max(1, min(asked or min(os.cpu_count() or 1, MOST_WORKERS), tasks))
+
+
 def compile_all(jobs: Sequence[Job], workers: int | None = None, *, run_length: int = 1) -> Iterator[Build]:
     """Yields a build for each job, in order, and leaves the kernels in Triton's cache on disk.
 
     A process takes `run_length` neighbouring jobs at a time, which saves work where they share kernels.
     """
-    workers = max(1, min(workers or min(os.cpu_count() or 1, MOST_WORKERS), len(jobs)))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    pool = ProcessPoolExecutor(worker_count(workers, len(jobs)), multiprocessing.get_context("spawn"), _start_worker)
     done = 0
     try:
         for build in pool.map(_compile, jobs, chunksize=run_length):

@@ -11,9 +11,11 @@ from fusewright import rope
 from fusewright.compat import ixformer
 from fusewright.harness.accuracy import CHAIN, PRODUCT, SINGLE_PRECISION, Expected, exactly
 from fusewright.harness.cases import BenchCase, CheckCase, Contender, Family, Peer, Trial, Workload
+from fusewright.harness.drawing import Dice, draw
 from fusewright.harness.inputs import BulkInputs, Inputs, random_rotations
-from fusewright.rope import reference
-from fusewright.runtime.target import target_of
+from fusewright.harness.layouts import laid_out
+from fusewright.rope import config, reference
+from fusewright.runtime.target import Target, target_of
 
 TABLE_ROWS = 16384
 HALF = torch.bfloat16
@@ -50,8 +52,11 @@ class Operation:
         return Trial(call, self.expect)
 
 
-def _rotate(style: str, tokens: Tokens, dtype: torch.dtype = HALF, in_place: bool = False) -> Operation:
-    x = tokens.draw(32, 128, dtype=dtype)
+def _rotate(
+    style: str, tokens: Tokens, dtype: torch.dtype = HALF, in_place: bool = False, shape: tuple[int, int] = (32, 128),
+    layout: str = "contiguous",
+) -> Operation:  # fmt: skip
+    x = laid_out(tokens.draw(*shape, dtype=dtype), layout)
     out = x if in_place else torch.empty_like(x)
     limit = SINGLE_PRECISION if dtype == torch.float32 else PRODUCT
     arguments = tokens.positions, tokens.cos_sin
@@ -170,14 +175,14 @@ def _tokens(inputs: Inputs | BulkInputs, count: int, width: int) -> Tokens:
 Builder = Callable[[Tokens], Operation]
 
 
-def _check(build: Builder, width: int, inputs: Inputs) -> Trial:
-    return build(_tokens(inputs, 7, width)).trial()
+def _check(build: Builder, width: int, inputs: Inputs, count: int = 7) -> Trial:
+    return build(_tokens(inputs, count, width)).trial()
 
 
-def _check_gradient(style: str, inputs: Inputs) -> Trial:
+def _check_gradient(style: str, inputs: Inputs, count: int = 7) -> Trial:
     """On a strided view, with offsets, and with columns past the table's width."""
-    tokens = _tokens(inputs, 7, 48)
-    x, incoming, offsets = tokens.draw(3, 80)[..., 16:], tokens.draw(3, 64), inputs.integers(100, 7)
+    tokens = _tokens(inputs, count, 48)
+    x, incoming, offsets = tokens.draw(3, 80)[..., 16:], tokens.draw(3, 64), inputs.integers(100, count)
 
     def differentiate(rotate: Callable[..., torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
         leaf = x.to(dtype).detach().requires_grad_()
@@ -228,8 +233,45 @@ _CHECKED: dict[str, tuple[str, Builder, int]] = {
 }
 
 
+# The heads and their width, the table's width, the dtype, and whether the rotation is in place.
+_DRAWN_HEADS = ((5, 80), 48, HALF, True), ((1, 64), 64, torch.float16, False), ((12, 34), 22, torch.float32, False)
+
+
 def _benchmarks(count: int, names: Sequence[str]) -> list[BenchCase]:
     return [BenchCase(f"{count}/{name}", partial(_bench, *_TIMED[name][1:], count)) for name in names]
+
+
+def _configs(target: Target) -> list[CheckCase]:
+    """Every count of rows and warps that a program can get. An interleaved bf16 row takes an access for 8 columns."""
+    widths = {config.choose([(accesses, 1)], target): 8 * accesses for accesses in range(1024, 0, -1)}
+    return [
+        CheckCase(
+            f"config/{chosen.rows}-rows/{chosen.warps}-warps",
+            "rope.rotate",
+            partial(_check_width, width),
+        )
+        for chosen, width in widths.items()
+    ]
+
+
+def _check_width(width: int, inputs: Inputs) -> Trial:
+    tokens = Tokens(inputs, inputs.integers(50, 90), random_rotations(inputs, 50, width))
+    return _rotate("interleaved", tokens, shape=(3, width)).trial()
+
+
+def _draw(dice: Dice, name: str) -> CheckCase:
+    count, style = dice.size(1, 300), dice.choice(reference.STYLES)
+    if dice.chance(0.1):
+        return CheckCase(name, "rope.rotate", partial(_check_gradient, style, count=count))
+    operator, build, width = dice.choice(list(_CHECKED.values()))
+    if dice.chance(0.5):
+        shape, width, dtype, in_place = dice.choice(_DRAWN_HEADS)
+        layout = dice.layout()
+        operator, build = (
+            "rope.rotate",
+            partial(_rotate, style, dtype=dtype, in_place=in_place, shape=shape, layout=layout),
+        )
+    return CheckCase(name, operator, partial(_check, build, width, count=count))
 
 
 FAMILY = Family(
@@ -243,4 +285,6 @@ FAMILY = Family(
     ],
     benchmarks=_benchmarks(8192, list(_TIMED)),
     small_benchmarks=_benchmarks(256, ["rotate/halves", "ixformer/mla_rope", "ixformer/mla_copy_kv"]),
+    configs=_configs,
+    drawn=lambda target, seed: draw(_draw, 200, target, seed),
 )

@@ -1,7 +1,7 @@
 """Cases for attention under interval masks."""
 
 from fusewright.harness.cases import Family
-from fusewright.harness.families.attention import benchmarks, checks
+from fusewright.harness.families.attention import benchmarks, checks, drawn
 
 FAMILY = Family(
     "attention",
@@ -9,5 +9,6 @@ FAMILY = Family(
     benchmarks=benchmarks.BENCHMARKS,
     small_benchmarks=benchmarks.SMALL_BENCHMARKS,
     configs=checks.configs,
+    drawn=drawn.cases,
     ratios=benchmarks.RATIOS,
 )

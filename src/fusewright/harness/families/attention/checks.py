@@ -13,9 +13,10 @@ from fusewright.harness.accuracy import Expected
 from fusewright.harness.cases import CheckCase, Trial
 from fusewright.harness.families.attention import judging, twelve
 from fusewright.harness.inputs import Inputs
+from fusewright.harness.layouts import laid_out
 from fusewright.runtime.target import INTERPRETER, Target
 
-RUN = 150  # keys that share their ranges in a random mask, so that it has tiles of all three kinds
+MANY_ROWS = 64
 
 
 def _among_nan(values: torch.Tensor) -> torch.Tensor:
@@ -39,20 +40,25 @@ class Attention:
     soft_cap: float | None = None
     with_sinks: bool = False
     mask_heads: int = 1  # of a random mask
+    run: int = 150  # keys that share their ranges in a random mask, so that it has tiles of all three kinds
+    layout: str | None = None  # None leaves NaN after each sequence and each head
+    peak: float = 1.3  # with outliers, this gives scores a standard deviation near 2, so a few keys carry each softmax
+    training: bool = True
 
     def case(self, name: str) -> CheckCase:
-        return CheckCase(name, "attention.attention", self, tuned=True)
+        return CheckCase(name, "attention.attention", self, tuned=self.peak > 0)
 
     def _indices(self, inputs: Inputs) -> torch.Tensor:
         """Ranges that overlap, are empty, and pass both ends. Every 97th key has its own."""
         shape = self.batch, self.mask_heads, self.keys, 4
         indices = inputs.integers(self.queries + 80, *shape) - 40
         keys = torch.arange(self.keys, device=inputs.device)
-        return indices[:, :, torch.where(keys % 97 == 96, keys, keys // RUN)].int()
+        return indices[:, :, torch.where(keys % 97 == 96, keys, keys // self.run)].int()
 
     def __call__(self, inputs: Inputs) -> Trial:
         def draw(tokens: int, heads: int, dim: int, mean: float = 0.0) -> torch.Tensor:
-            return _among_nan(inputs.with_outliers(self.batch, tokens, heads, dim, dtype=self.dtype) + mean)
+            values = inputs.with_outliers(self.batch, tokens, heads, dim, dtype=self.dtype) + mean
+            return laid_out(values, self.layout) if self.layout else _among_nan(values)
 
         # A sink's gradient is one sum over all rows. Without a mean, it could cancel to nearly nothing by chance.
         mean = 2 * self.value_dim**-0.5 * self.with_sinks
@@ -60,7 +66,7 @@ class Attention:
         k, v = draw(self.keys, self.kv_heads, self.dim), draw(self.keys, self.kv_heads, self.value_dim, mean)
         sinks = [inputs.normal(self.heads) + 3] if self.with_sinks else []
         d_lse, indices = inputs.normal(self.batch, self.heads, self.queries), self._indices(inputs)
-        sm_scale = 1.3 * self.dim**-0.5  # scores get a standard deviation near 2, so a few keys carry each softmax
+        sm_scale = self.peak * self.dim**-0.5
 
         def build_mask() -> IntervalMask | None:
             if self.mask == "random":
@@ -68,11 +74,12 @@ class Attention:
             return twelve.build(self.mask, self.keys, inputs.device) if self.mask else None
 
         def differentiate(leaves: list[torch.Tensor], out: torch.Tensor, lse: torch.Tensor) -> dict[str, torch.Tensor]:
-            gradients = torch.autograd.grad((out, lse), leaves, (d_out.to(out.dtype), d_lse.to(lse.dtype)))
+            upstream = d_out.to(out.dtype), d_lse.to(lse.dtype)
+            gradients = torch.autograd.grad((out, lse), leaves, upstream) if self.training else ()
             return {"out": out.detach(), "lse": lse.detach(), **dict(zip(judging.GRADIENTS, gradients, strict=False))}
 
         def call() -> dict[str, torch.Tensor]:
-            leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v, *sinks)]
+            leaves = [tensor.detach().requires_grad_(self.training) for tensor in (q, k, v, *sinks)]
             results = attention.attention(
                 leaves[0], leaves[1], leaves[2], build_mask(), causal=self.causal, sm_scale=sm_scale, return_lse=True,
                 deterministic=self.deterministic, soft_cap=self.soft_cap, sinks=leaves[3] if sinks else None,
@@ -88,9 +95,11 @@ class Attention:
         def expect() -> dict[str, Expected]:
             mask = build_mask() or masks.full(self.keys, seqlen_q=self.queries, device=inputs.device)
             visible = (mask.with_causal() if self.causal else mask).to_dense()
-            exact, naive = plain(visible, torch.float64), plain(visible, self.dtype)
-            found = {name: judging.expected(name, exact[name], self.dtype, naive[name]) for name in exact}
-            if sinks:  # too few numbers for the naive error to be a steady measure
+            # The naive error is no steady measure of a few rows, or of a few sinks.
+            exact = plain(visible, torch.float64)
+            naive = plain(visible, self.dtype) if min(self.queries, self.keys) >= MANY_ROWS else {}
+            found = {name: judging.expected(name, exact[name], self.dtype, naive.get(name)) for name in exact}
+            if "d_sinks" in exact:
                 found["d_sinks"] = judging.expected("d_sinks", exact["d_sinks"], torch.float32)
             return found
 
@@ -142,4 +151,6 @@ def configs(target: Target) -> list[CheckCase]:
         )  # fmt: skip
         for kind, case in _backwards(base, target).items():
             cases.append(case.case(f"config/{dim}+{value_dim}/{kind}{'-capped' if soft_cap else ''}"))
+    if target.is_hopper:  # the heads' dS outgrows the workspace together, so they go in two rounds
+        cases.append(Attention(None, 4000, 4000, heads=24, kv_heads=24, causal=True).case("config/128+128/rounds"))
     return cases

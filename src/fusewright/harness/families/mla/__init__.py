@@ -1,13 +1,14 @@
 """Cases for MLA decode and its cache."""
 
 from fusewright.harness.cases import Family
-from fusewright.harness.families.mla import cache_cases, decode_benchmarks, decode_checks
+from fusewright.harness.families.mla import cache_cases, decode_benchmarks, decode_checks, drawn
 
 FAMILY = Family(
     "mla",
     checks=[*decode_checks.CHECKS, *cache_cases.CHECKS],
     benchmarks=[*decode_benchmarks.BENCHMARKS, *cache_cases.BENCHMARKS],
     small_benchmarks=decode_benchmarks.SMALL_BENCHMARKS,
-    configs=decode_checks.configs,
+    configs=lambda target: [*decode_checks.configs(target), *cache_cases.configs(target)],
+    drawn=drawn.cases,
     ratios=decode_benchmarks.RATIOS,
 )

@@ -1,7 +1,7 @@
 """Decode on small batches with peaked softmaxes, outliers, and NaN in every unused slot."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from fusewright import mla
 from fusewright.harness.accuracy import Expected, absolute_error
 from fusewright.harness.cases import CheckCase, Trial
 from fusewright.harness.inputs import Inputs
-from fusewright.mla.config import HOPPER_WIDTHS
+from fusewright.harness.layouts import UNALIGNED, laid_out
+from fusewright.mla.config import HOPPER_WIDTHS, Shape, Tiling, choose
 from fusewright.mla.reference import attend
 from fusewright.runtime.target import Target
 
@@ -56,6 +57,9 @@ class Decode:
     batch_invariant: bool = False
     left_padding: int = 0
     separate_rope: bool = False
+    q_layout: str = "contiguous"
+    cache_layout: str = "contiguous"
+    peak: float = 1.3  # the scores' standard deviation, but for outliers
 
     @property
     def ragged(self) -> bool:
@@ -63,7 +67,18 @@ class Decode:
 
     def case(self, name: str) -> CheckCase:
         operator = "mla.decode_ragged" if self.ragged else "mla.decode"
-        return CheckCase(name, operator, self, tuned=(self.latent_dim, self.rope_dim) in HOPPER_WIDTHS)
+        aligned = self.cache_layout not in UNALIGNED
+        return CheckCase(name, operator, self, tuned=aligned and (self.latent_dim, self.rope_dim) in HOPPER_WIDTHS)
+
+    @property
+    def query_dtype(self) -> torch.dtype:
+        return self.q_dtype or (torch.float16 if self.storage == "fp16" else torch.bfloat16)
+
+    def tiling(self, target: Target, hopper: bool) -> Tiling:
+        mixed = self.storage != "fp8" and (self.storage == "fp16") != (self.query_dtype == torch.float16)
+        format = "native" if self.storage in ("bf16", "fp16") else self.storage
+        shape = Shape(format, self.latent_dim, self.rope_dim, self.heads * self.tokens, mixed, requests=1, capacity=1)
+        return choose(shape, target, hopper).tiling
 
     def _batched(self, inputs: Inputs) -> tuple[tuple[int, ...], list[torch.Tensor], dict[str, Any]]:
         """The cache's leading shape, each request's slots, and the arguments that say where they are."""
@@ -95,14 +110,16 @@ class Decode:
         cache = stored(inputs.with_outliers(*leading, width), self.storage, self.latent_dim)
         keys = cache.dequantize().view(-1, width).double()
         _poison_all_but(cache, torch.cat(slots))
+        cache = mla.LatentCache(laid_out(cache.data, self.cache_layout), cache.format, cache.scale, self.latent_dim)
         if self.separate_rope:
             latent, rope = (part.clone() for part in cache.data.split([self.latent_dim, self.rope_dim], dim=-1))
             cache = mla.LatentCache(latent, cache.format, cache.scale, self.latent_dim, rope=rope)
 
         counts = [1 if self.ragged and request % 2 else self.tokens for request in range(batch)]
-        q_dtype = self.q_dtype or (torch.float16 if self.storage == "fp16" else torch.bfloat16)
-        # Scores get a standard deviation near 3, so a few keys carry most of each softmax.
-        q = inputs.with_outliers(sum(counts), self.heads, width, dtype=q_dtype, std=1.3 / SM_SCALE / width**0.5)
+        q_dtype = self.query_dtype
+        # By default scores get a standard deviation near 3, so a few keys carry most of each softmax.
+        q = inputs.with_outliers(sum(counts), self.heads, width, dtype=q_dtype, std=self.peak / SM_SCALE / width**0.5)
+        q = laid_out(q, self.q_layout)
         queries, out_dtype = q.double(), q_dtype
         if q_dtype == torch.float8_e4m3fn:
             arguments["q_scale"] = torch.tensor([0.75], device=inputs.device)
@@ -152,16 +169,25 @@ def configs(target: Target) -> list[CheckCase]:
 
     The query's dtype and the soft cap, which only change a kernel's ends, take turns.
     """
-    cases = []
+    cases, reached = [], set()
     shapes = itertools.product(STORAGE, HOPPER_WIDTHS, ((16, 1), (16, 2), (40, 2)))
     for number, (storage, (latent_dim, rope_dim), (heads, tokens)) in enumerate(shapes):
-        for place, addressing in enumerate(ADDRESSING):
-            if target.is_hopper or place == number % len(ADDRESSING):
-                turn = number + place
-                q_dtype = (None, torch.float16, None, torch.float8_e4m3fn, torch.bfloat16)[turn % 5]
-                soft_cap = 5.0 if turn % 7 == 3 else None
-                decode = Decode(
-                    storage, addressing, heads, tokens, latent_dim, rope_dim, q_dtype=q_dtype, soft_cap=soft_cap
-                )
-                cases.append(decode.case(f"config/{storage}/{latent_dim}+{rope_dim}/{tokens}x{heads}/{addressing}"))
+        for place in ((number + step) % len(ADDRESSING) for step in range(len(ADDRESSING) if target.is_hopper else 1)):
+            addressing = ADDRESSING[place]
+            turn = number + place
+            q_dtype = (None, torch.float16, None, torch.float8_e4m3fn, torch.bfloat16)[turn % 5]
+            soft_cap = 5.0 if turn % 7 == 3 else None
+            decode = Decode(
+                storage, addressing, heads, tokens, latent_dim, rope_dim, q_dtype=q_dtype, soft_cap=soft_cap
+            )
+            case = decode.case(f"config/{storage}/{latent_dim}+{rope_dim}/{tokens}x{heads}/{addressing}")
+            kernels = (
+                storage,
+                latent_dim,
+                rope_dim,
+                decode.tiling(target, target.is_hopper),
+                decode.tiling(target, False),
+            )
+            cases.append(replace(case, variant=kernels in reached))
+            reached.add(kernels)
     return cases

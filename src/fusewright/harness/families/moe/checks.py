@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -24,27 +25,27 @@ ROUTERS = {
 }
 
 
-def _case(name: str, build: Callable[[Inputs], Trial]) -> CheckCase:
+def named(name: str, build: Callable[[Inputs], Trial]) -> CheckCase:
     """A name begins with the operator's, after any "config/"."""
     tuned = isinstance(build, Product | Layer) and build.dtype != FP32
     return CheckCase(name, "moe." + name.removeprefix("config/").split("/")[0], build, tuned)
 
 
 CHECKS = [
-    _case("linear/4-bit/1-token", Product(tokens=1)),
-    _case("linear/1-bit/fp16", Product(Format(1, 128, FP16), dtype=FP16, biased=True)),
-    _case("linear/5-bit/ragged", Product(Format(5, 32), tokens=67, rows=41, columns=160)),
-    _case("indexed_linear/3-bit/gradient", Product(Format(3), tokens=19, experts=2, columns=128, backward=True)),
-    _case("indexed_linear/mxfp4/mapped", Product(MXFP4, tokens=9, experts=3, rows=48, biased=True, mapped=True)),
-    _case("indexed_mlp/2-bit/gelu", Layer((Format(2),) * 3, top_k=None, activation="gelu")),
-    _case("experts/4-bit/1-token", Layer(tokens=1, top_k=3, experts=8)),
-    _case("experts/4-bit/crowded", Layer(tokens=70, experts=2)),
-    _case("experts/mixed/fp16", Layer((Format(6, 32), Format(8, 128, FP32), Format(3, 32)), inner=96, dtype=FP16)),
-    _case("experts/mxfp4/gpt-oss", Layer((MXFP4,) * 3, activation="clamped_swiglu", biased=True, mapped=True)),
-    _case("experts/fp32/gelu_tanh", Layer(tokens=3, experts=2, hidden=64, dtype=FP32, activation="gelu_tanh")),
-    _case("experts/4-bit/gradient", Layer(experts=2, biased=True, backward=True)),
-    *(_case(f"route/{name}", router) for name, router in ROUTERS.items()),
-    _case("embedding/6-bit", LookUp(Format(6))),
+    named("linear/4-bit/1-token", Product(tokens=1)),
+    named("linear/1-bit/fp16", Product(Format(1, 128, FP16), dtype=FP16, biased=True)),
+    named("linear/5-bit/ragged", Product(Format(5, 32), tokens=67, rows=41, columns=160)),
+    named("indexed_linear/3-bit/gradient", Product(Format(3), tokens=19, experts=2, columns=128, backward=True)),
+    named("indexed_linear/mxfp4/mapped", Product(MXFP4, tokens=9, experts=3, rows=48, biased=True, mapped=True)),
+    named("indexed_mlp/2-bit/gelu", Layer((Format(2),) * 3, top_k=None, activation="gelu")),
+    named("experts/4-bit/1-token", Layer(tokens=1, top_k=3, experts=8)),
+    named("experts/4-bit/crowded", Layer(tokens=70, experts=2)),
+    named("experts/mixed/fp16", Layer((Format(6, 32), Format(8, 128, FP32), Format(3, 32)), inner=96, dtype=FP16)),
+    named("experts/mxfp4/gpt-oss", Layer((MXFP4,) * 3, activation="clamped_swiglu", biased=True, mapped=True)),
+    named("experts/fp32/gelu_tanh", Layer(tokens=3, experts=2, hidden=64, dtype=FP32, activation="gelu_tanh")),
+    named("experts/4-bit/gradient", Layer(experts=2, biased=True, backward=True)),
+    *(named(f"route/{name}", router) for name, router in ROUTERS.items()),
+    named("embedding/6-bit", LookUp(Format(6))),
 ]
 
 
@@ -66,15 +67,15 @@ def hopper_configs() -> list[CheckCase]:
         "32-seats/gradient": Layer(tokens=250, top_k=4, experts=64, hidden=192, inner=320, backward=True),
         "128-seats/gradient": Layer(tokens=2200, top_k=4, experts=64, hidden=192, inner=576, backward=True),
     }
-    cases = [_case(f"config/experts/{name}", layer) for name, layer in layers.items()]
-    cases.append(_case("config/linear/two-slabs", Product(Format(6), 7, rows=6403, columns=1088, biased=True)))
-    cases.append(_case("config/linear/128-seats", Product(Format(4, 128), 1060, rows=2101, dtype=FP16, biased=True)))
+    cases = [named(f"config/experts/{name}", layer) for name, layer in layers.items()]
+    cases.append(named("config/linear/two-slabs", Product(Format(6), 7, rows=6403, columns=1088, biased=True)))
+    cases.append(named("config/linear/128-seats", Product(Format(4, 128), 1060, rows=2101, dtype=FP16, biased=True)))
     scales = itertools.cycle((torch.bfloat16, FP16, FP32))
     formats = [*map(Format, BITS, itertools.cycle(GROUP_SIZES[::-1]), scales), MXFP4]
     for format, dtype in itertools.product(formats, (torch.bfloat16, FP16)):
         for seats, tokens in (8, 200), (32, 1000):
             product = Product(format, tokens, 64, 400, 256 + format.group_size, dtype)
-            cases.append(_case(f"config/indexed_linear/{seats}-seats/{format}/{dtype}".replace("torch.", ""), product))
+            cases.append(named(f"config/indexed_linear/{seats}-seats/{format}/{dtype}".replace("torch.", ""), product))
     return cases
 
 
@@ -82,19 +83,22 @@ def configs(target: Target) -> list[CheckCase]:
     """Every format with each kind of job and count of seats. Dtypes and activations take turns among them."""
     cases = hopper_configs() if target.is_hopper else []
     dtypes, activations = itertools.cycle((torch.bfloat16, FP16)), itertools.cycle(ACTIVATIONS)
+    main_formats = {*map(Format, BITS, itertools.cycle(GROUP_SIZES)), MXFP4}
     for format in FORMATS:
+        own = []
         for tokens in (1, 9, 70):
             layer = Layer((format,) * 3, tokens, 2, 3, 256, 128, next(dtypes), next(activations))
-            cases.append(_case(f"config/experts/{format}/{tokens}-tokens", layer))
+            own.append(named(f"config/experts/{format}/{tokens}-tokens", layer))
         for tokens, dtype in (3, next(dtypes)), (70, next(dtypes)):
             product = Product(format, tokens, dtype=dtype, backward=True)
-            cases.append(_case(f"config/linear/{format}/{tokens}-tokens", product))
-        cases.append(_case(f"config/experts/{format}/fp32", Layer((format,) * 3, inner=128, dtype=FP32, backward=True)))
-        cases.append(_case(f"config/embedding/{format}", LookUp(format)))
+            own.append(named(f"config/linear/{format}/{tokens}-tokens", product))
+        own.append(named(f"config/experts/{format}/fp32", Layer((format,) * 3, inner=128, dtype=FP32, backward=True)))
+        own.append(named(f"config/embedding/{format}", LookUp(format)))
+        cases += [replace(case, variant=format not in main_formats) for case in own]
     # Each size of the one-launch grouping, and the three launches beyond it.
     for routes, experts in (128, 512), (256, 8), (512, 128), (1024, 512), (2048, 64), (2049, 130):
         product = Product(tokens=routes, experts=experts, rows=64, columns=64, mapped=routes % 512 != 0)
-        cases.append(_case(f"config/indexed_linear/{routes}-routes", product))
+        cases.append(named(f"config/indexed_linear/{routes}-routes", product))
     for dtype in (FP16, FP32):
-        cases.append(_case(f"config/route/1024-experts/{dtype}".replace("torch.", ""), Router(1024, Rule(16), dtype)))
+        cases.append(named(f"config/route/1024-experts/{dtype}".replace("torch.", ""), Router(1024, Rule(16), dtype)))
     return cases

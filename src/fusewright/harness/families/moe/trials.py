@@ -13,6 +13,7 @@ from fusewright.harness import accuracy
 from fusewright.harness.accuracy import Expected, exactly
 from fusewright.harness.cases import Trial
 from fusewright.harness.inputs import Inputs
+from fusewright.harness.layouts import laid_out
 from fusewright.moe import reference
 from fusewright.moe.routing import reference as routing
 
@@ -69,10 +70,12 @@ def _trial(
     return Trial(lambda: results(ours, leaves), expect)
 
 
-def _ids(inputs: Inputs, experts: int, mapped: bool, *shape: int) -> tuple[Tensor, Tensor | None]:
+def _ids(inputs: Inputs, experts: int, mapped: bool, skewed: bool, *shape: int) -> tuple[Tensor, Tensor | None]:
     """Ids repeat within a token, and some are outside the table. A map leaves out a quarter of its ids."""
     known = experts + experts // 3 + 1 if mapped else experts
     ids = inputs.integers(known + 2, *shape) - 1
+    if skewed:  # three routes in four go to one expert
+        ids *= inputs.integers(4, *shape) == 0
     ids.view(-1)[0] = 0
     if not mapped:
         return ids.int(), None
@@ -93,14 +96,16 @@ class Product:
     biased: bool = False
     mapped: bool = False
     backward: bool = False
+    layout: str = "contiguous"  # of x
+    skewed: bool = False
 
     def __call__(self, inputs: Inputs) -> Trial:
         table = (self.experts,) if self.experts else ()
         weight = random_weight(inputs, self.format, *table, self.rows, self.columns)
-        leaves = {"x": inputs.with_outliers(self.tokens, self.columns, dtype=self.dtype)}
+        leaves = {"x": laid_out(inputs.with_outliers(self.tokens, self.columns, dtype=self.dtype), self.layout)}
         bias = inputs.normal(*table, self.rows, dtype=self.dtype) if self.biased else None
         upstream = inputs.normal(self.tokens, self.rows, dtype=self.dtype) if self.backward else None
-        ids, expert_map = _ids(inputs, self.experts, self.mapped, self.tokens)
+        ids, expert_map = _ids(inputs, self.experts, self.mapped, self.skewed, self.tokens)
 
         def ours(x: Tensor) -> Tensor:
             if self.experts:
@@ -130,17 +135,21 @@ class Layer:
     biased: bool = False
     mapped: bool = False
     backward: bool = False
+    layout: str = "contiguous"  # of x
+    skewed: bool = False
 
     def __call__(self, inputs: Inputs) -> Trial:
         shapes = (self.inner, self.hidden), (self.inner, self.hidden), (self.hidden, self.inner)
         gate, up, down = (random_weight(inputs, f, self.experts, *s) for f, s in zip(self.formats, shapes, strict=True))
         biases = [inputs.normal(self.experts, rows, dtype=self.dtype) if self.biased else None for rows, _ in shapes]
         size = 3.0 if self.activation == "clamped_swiglu" else 1.0  # reaches the clamps
-        leaves = {"x": inputs.with_outliers(self.tokens, self.hidden, dtype=self.dtype, std=size)}
+        leaves = {
+            "x": laid_out(inputs.with_outliers(self.tokens, self.hidden, dtype=self.dtype, std=size), self.layout)
+        }
         choices = () if self.top_k is None else (self.top_k,)
         if choices:
             leaves["weights"] = (inputs.integers(1024, self.tokens, *choices) + 1) / 1024
-        ids, expert_map = _ids(inputs, self.experts, self.mapped, self.tokens, *choices)
+        ids, expert_map = _ids(inputs, self.experts, self.mapped, self.skewed, self.tokens, *choices)
         upstream = inputs.normal(self.tokens, self.hidden, dtype=self.dtype) if self.backward else None
         options: dict[str, Any] = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
         options |= dict(activation=self.activation, expert_map=expert_map)
@@ -176,10 +185,12 @@ class Router:
     dtype: torch.dtype = torch.bfloat16
     biased: bool = False
     tokens: int = 3
+    layout: str = "contiguous"
 
     def __call__(self, inputs: Inputs) -> Trial:
         bias = inputs.normal(self.experts, std=0.2) if self.biased else None
-        return routing_trial(inputs.normal(self.tokens, self.experts, dtype=self.dtype, std=2), bias, self.rule)
+        logits = inputs.normal(self.tokens, self.experts, dtype=self.dtype, std=2)
+        return routing_trial(laid_out(logits, self.layout), bias, self.rule)
 
 
 @dataclass(frozen=True)
@@ -187,9 +198,11 @@ class LookUp:
     format: Format
     rows: int = 41
     columns: int = 384
+    tokens: int = 9  # in each of two sequences
 
     def __call__(self, inputs: Inputs) -> Trial:
-        weight, ids = random_weight(inputs, self.format, self.rows, self.columns), inputs.integers(self.rows, 2, 9)
+        weight = random_weight(inputs, self.format, self.rows, self.columns)
+        ids = inputs.integers(self.rows, 2, self.tokens)
         return Trial(
             lambda: {"out": moe.embedding(ids, weight, torch.float32)},
             lambda: {"out": Expected(weight.dequantize()[ids], torch.float32, accuracy.SINGLE_PRECISION)},

@@ -1,0 +1,80 @@
+"""A small case for each Hopper tiling that the listed configs leave out, found by asking `choose`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fusewright.harness.cases import CheckCase
+from fusewright.harness.families.moe import checks
+from fusewright.harness.families.moe.trials import Format, Layer, Product
+from fusewright.moe import config
+from fusewright.moe.plans import inner_dtype
+from fusewright.runtime.target import Target
+
+Use = tuple[int, bool, config.Tiling]  # the seats of a job, whether the projection is gate and up, and its tiling
+# By falling size, which decides how many stages fit.
+_FORMATS = Format(8, 32, checks.FP32), Format(8), Format(6), Format(5), Format(4), Format(3), Format(2), Format(1, 128)
+
+
+def uses(build: Layer | Product, target: Target) -> set[Use]:
+    """What the forward call gets on the hopper backend."""
+
+    def projection(
+        rows: int, columns: int, formats: Iterable[Format], activation: str | None = None
+    ) -> config.Projection:
+        packings, dtype = tuple(config.Packing(*format) for format in formats), inner_dtype(build.dtype)
+        return config.Projection(rows, columns, packings, activation, 1, dtype, columns, dtype)
+
+    experts = max(build.experts, 1)
+    known = experts + experts // 3 + 1 if build.mapped else experts
+    specs: tuple[config.Projection, ...]
+    if isinstance(build, Product):
+        routing = config.Routing(build.tokens, 1, experts, build.experts > 0, known)
+        specs = (projection(build.rows, build.columns, [build.format]),)
+    else:
+        routing = config.Routing(build.tokens, build.top_k or 1, experts, True, known, build.top_k is not None)
+        gated = projection(build.inner, build.hidden, build.formats[:2], build.activation)
+        specs = gated, projection(build.hidden, build.inner, build.formats[2:])
+    chosen = config.choose(routing, specs, target, hopper=True)
+    return {(chosen.seats, len(spec.packings) == 2, tiling) for spec, tiling in zip(specs, chosen.tilings, strict=True)}
+
+
+def _candidates() -> list[Layer]:
+    """The fewest weights first."""
+    sides = 256, 640, 768, 1152, 2176, 4224, 8320
+    layers = [
+        Layer((format,) * 3, tokens, top_k, experts, hidden, inner)
+        for experts, hidden, inner in itertools.product((1, 4, 16, 64, 80, 128), sides, sides)
+        if experts * hidden * inner <= 2**25
+        for tokens, top_k in (
+            *((1, top_k) for top_k in range(1, 17)),
+            (1, 32),
+            (1, 128),
+            *((n * experts, 2) for n in (1, 5, 10, 20, 50)),
+        )
+        for format in _FORMATS[:: 1 if tokens >= 5 * experts else 2]
+    ]
+    return sorted(layers, key=lambda layer: layer.experts * layer.hidden * layer.inner)
+
+
+def _label(use: Use) -> str:
+    seats, gated, tiling = use
+    sizes = "x".join(map(str, (tiling.tiles, tiling.warps, tiling.stages, tiling.slabs)))
+    return f"{seats}-seats/{'gated' if gated else 'plain'}/{tiling.kernel}-{sizes}"
+
+
+@functools.cache
+def cases(target: Target) -> list[CheckCase]:
+    if not target.is_hopper:
+        return []
+    listed: list[Callable[..., Any]] = [
+        case.build for case in checks.configs(target) if case.tuned and not case.variant
+    ]
+    reached = {use for build in listed if isinstance(build, Layer | Product) for use in uses(build, target)}
+    found = []
+    for layer in _candidates():
+        if new := uses(layer, target) - reached:
+            reached |= new
+            found.append(checks.named(f"config/experts/{min(map(_label, new))}", layer))
+    return found
