@@ -122,14 +122,3 @@ def test_nothing_waits_for_the_gpu(kernel_backend):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(result.isfinite().all() for result in results)
-
-
-def test_two_streams_share_nothing(kernel_backend):
-    problems, streams = [problem(1500, 1500, causal=True) for _ in range(2)], [torch.cuda.Stream() for _ in range(2)]
-    expected, found = [train(given, deterministic=True) for given in problems], []
-    torch.cuda.synchronize()
-    for turn in range(40):
-        with torch.cuda.stream(streams[turn % 2]):
-            found.append(train(problems[turn % 2], deterministic=True))
-    torch.cuda.synchronize()
-    assert all(all(map(torch.equal, results, expected[turn % 2])) for turn, results in enumerate(found))

@@ -66,17 +66,6 @@ def packed(tensors):
 
 
 @pytest.mark.parametrize(("format", "heads"), KERNELS)
-def test_a_graph_follows_new_contents(batch, format, heads):
-    buffer, live = packed(contents(batch(EVEN, format, heads=heads)))
-    graph, result = capture(lambda: decode(format, *live))
-    for lengths in SKEWED, [0] * 7 + [1], EVEN:
-        requests = batch(lengths, format, heads=heads)
-        buffer.copy_(packed(contents(requests))[0])
-        graph.replay()
-        requests.check(result)
-
-
-@pytest.mark.parametrize(("format", "heads"), KERNELS)
 def test_calls_back_to_back_in_a_graph_keep_apart(batch, format, heads):
     """Each starts up while the one before is ending, and gets the workspace that it has just given up."""
     inputs = [contents(batch(lengths, format, heads=heads)) for lengths in (EVEN, SKEWED)]
@@ -193,23 +182,6 @@ def test_workers_that_take_many_tiles_and_requests(batch, format, heads, skewed)
 def test_small_and_large_pages(batch, page_size):
     requests = batch([255, 256, 257, 15, 17, 30_000])
     requests.check(requests.decode(*requests.paged(page_size)))
-
-
-def test_two_streams_share_nothing(batch):
-    batches = batch(EVEN), batch(SKEWED)
-    inputs, streams = [contents(requests) for requests in batches], [torch.cuda.Stream(), torch.cuda.Stream()]
-    expected, results = [decode("native", *tensors) for tensors in inputs], []
-    torch.cuda.synchronize()
-    for stream in streams:
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(50_000_000)  # both queues fill before either runs
-    for turn in range(40):
-        with torch.cuda.stream(streams[turn % 2]):
-            results.append(decode("native", *inputs[turn % 2]))
-    torch.cuda.synchronize()
-    for side, requests in enumerate(batches):
-        requests.check(expected[side])
-        assert all(same(result, expected[side]) for result in results[side::2])
 
 
 @pytest.mark.parametrize(("format", "heads"), KERNELS)

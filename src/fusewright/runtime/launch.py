@@ -56,11 +56,19 @@ class Launch:
         self._direct: Any = None
 
     def __call__(self, *tensors: Any) -> None:
-        if self._direct is not None and torch._C._cuda_getDevice() == self._device:
-            run, handles = self._direct
-            run(*self._grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *self._fixed)
-        elif math.prod(self._grid) > 0:
-            self._dispatch((*tensors, *self._fixed))
+        try:
+            if self._direct is not None and torch._C._cuda_getDevice() == self._device:
+                run, handles = self._direct
+                run(*self._grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *self._fixed)
+            elif math.prod(self._grid) > 0:
+                self._dispatch((*tensors, *self._fixed))
+        except RuntimeError as error:
+            if "invalid device context" not in str(error):
+                raise
+            # A new thread has no context yet, and Triton encodes a kernel's tile maps before it binds one.
+            with torch.cuda.device(self._device):
+                torch.cuda.mem_get_info()
+                self._dispatch((*tensors, *self._fixed))
 
     def _hash(self) -> None:
         for function in (self._kernel, *self._fixed):

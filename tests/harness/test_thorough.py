@@ -1,0 +1,69 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fusewright.cli import app
+from fusewright.harness import checking, layouts, pool
+from fusewright.harness.families import FAMILIES
+from fusewright.harness.families.mla.decode_checks import Decode
+from fusewright.runtime import target
+from fusewright.runtime.target import INTERPRETER, SM_90
+
+CPU = torch.device("cpu")
+
+
+def test_there_are_two_thousand_cases_which_follow_from_the_seed():
+    first, again, other = ([case for f in FAMILIES.values() for case in f.drawn(SM_90, seed)] for seed in (0, 0, 1))
+    assert len(first) >= 2000
+    assert [case.name for case in first] == [case.name for case in other]
+    seeds = [[case.build.seed for case in cases] for cases in (first, again, other)]
+    assert seeds[0] == seeds[1] and not set(seeds[0]) & set(seeds[2])
+    assert FAMILIES["mla"].drawn(SM_90, 0) == FAMILIES["mla"].drawn(SM_90, 0)
+    assert {case.operator for case in first} >= {case.operator for f in FAMILIES.values() for case in f.checks}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_passes_drawn_cases(family):
+    for case in FAMILIES[family].drawn(INTERPRETER, 0)[:4]:
+        assert checking.check(case, "reference", CPU).verdict.problem is None, case
+
+
+@pytest.mark.parametrize("layout", [*layouts.ALIGNED[1:], *layouts.UNALIGNED])
+def test_a_layout_keeps_the_values(layout):
+    values = torch.randn(3, 4, 16).bfloat16()
+    view = layouts.laid_out(values, layout)
+    assert torch.equal(view, values) and not view.is_contiguous()
+
+
+def test_only_a_case_without_a_hopper_kernel_may_be_declined(monkeypatch):
+    monkeypatch.setattr(target, "stand_in", SM_90)
+    case = Decode("bf16", "paged", cache_layout="shifted", lengths=(3,)).case("shifted")
+    outcome = checking.check(case, "hopper", CPU)
+    assert "multiples of 16 bytes" in outcome.declined and outcome.verdict.problem is None
+    outcome = checking.check(replace(case, tuned=True), "hopper", CPU)
+    assert outcome.declined is None and "cannot serve" in outcome.verdict.problem
+
+
+def test_a_drawn_case_runs_by_name():
+    result = CliRunner().invoke(app, ["check", "rope", "--thorough", "--seed", "7", "--case", "drawn/12"])
+    assert result.exit_code == 0 and "1 of 1 checks passed" in result.output
+
+
+def problems(*builds):
+    """In this order, in one process at a time."""
+    good = FAMILIES["rope"].checks[0]
+    tasks = [pool.Task("rope", replace(good, build=build or good.build), ("reference",), 0) for build in builds]
+    return [outcomes[0].verdict.problem for _, outcomes in pool._spread(tasks, CPU, 1)]
+
+
+def test_a_process_that_dies_fails_its_case_and_is_replaced():
+    died, passed = problems(sys.exit, None)
+    assert "the process died" in died and passed is None
+
+
+def test_a_process_that_does_not_answer_in_time_is_ended(monkeypatch):
+    monkeypatch.setitem(pool.MOST_SECONDS, "cpu", 0)
+    assert "no answer in 0 s" in problems(None)[0]
