@@ -1,0 +1,81 @@
+"""The scripts in tools/, as far as they go without a GPU."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusewright.harness import holdings
+from fusewright.harness.families.mla.decode_checks import Decode
+from fusewright.harness.inputs import Inputs
+
+ROOT = Path(__file__).parents[2]
+LOG = """\
+========= COMPUTE-SANITIZER
+========= Invalid __global__ read of size 16 bytes
+=========     at gather_rows+0x1f0 in portable.py:52
+=========     by thread (3,0,0) in block (1,0,0)
+=========     Address 0x7f0000000200 is out of bounds
+=========     and is 1 bytes after the nearest allocation at 0x7f0000000000 of size 512 bytes
+=========
+========= Invalid __global__ read of size 16 bytes
+=========     at gather_rows+0x200 in portable.py:52
+=========     by thread (4,0,0) in block (1,0,0)
+=========
+========= Error: Race reported between Write access at mla_merge+0xf0 in merge.py:12
+=========     and Read access at mla_merge+0xd0 in merge.py:14 [32 hazards]
+=========
+========= ERROR SUMMARY: 3 errors
+"""
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    return importlib.import_module
+
+
+def test_the_sanitizers_cases_reach_every_kernel(tool):
+    command = [sys.executable, ROOT / "tools/sanitize.py", "--coverage"]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    found = json.loads(run.stdout)
+    assert found["not_reached"] == [] and "fusewright.mla.hopper.wide.mla_decode_wide" in found["kernels"]
+
+
+def test_the_sanitizers_reports_are_counted_by_place(tool):
+    assert tool("sanitize").reports_in(LOG) == {
+        "Invalid __global__ read of size 16 bytes at gather_rows in portable.py:52": 2,
+        "Error: Race reported between Write access at mla_merge in merge.py:12 "
+        "and Read access at mla_merge in merge.py:14": 1,
+    }
+    assert not tool("sanitize").reports_in("========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n")
+
+
+def test_corruption_reaches_the_page_table():
+    inputs = Inputs(torch.device("cpu"))
+    call = Decode("bf16", "paged", latent_dim=16, rope_dim=16, page_size=4)(inputs).call
+    (table,) = (each for each in holdings.tensors(call) if each.dtype == torch.int32 and each.dim() == 2)
+    holdings.corrupt_indices(call, inputs)
+    assert {-(2**31), -1, table.numel(), 2**31 - 1} <= set(table.flatten().tolist())
+
+
+def test_each_fault_has_its_place_in_the_source(tool):
+    script = tool("plant_faults")
+    for fault in (fault for faults in script.FAULTS.values() for fault in faults):
+        text = (ROOT / "src/fusewright" / fault.file).read_text()
+        assert script.planted(text, fault) != text
+
+
+def test_only_a_wrong_answer_counts_as_a_catch(tool):
+    verdict, wrong = tool("plant_faults").verdict, ("test", "AssertionError: off by 1")
+    assert verdict(None, wrong)[0]
+    assert not verdict(None, None)[0]
+    assert not verdict(wrong, wrong)[0]
+    assert not verdict(None, ("test", "triton.compiler.errors.CompilationError: at 3:4"))[0]

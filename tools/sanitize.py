@@ -1,0 +1,190 @@
+"""Runs compute-sanitizer over every kernel, first with right indices and then with indices out of range.
+
+    python tools/sanitize.py --json sanitize.json     # memcheck and racecheck, on an sm_90 GPU
+    python tools/sanitize.py --coverage               # without a GPU: the kernels that the cases reach, and any other
+
+The exit status is 1 unless every process ends with no report, every kernel has run, and a planted fault is found.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from sanitizer_cases import PACKAGES, RUNS
+
+import fusewright
+from fusewright.harness import accuracy, cases, environment, holdings, survey
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime.target import SM_90
+
+MARK, CONTROL = "##", "control"
+OPTIONS = {
+    "memcheck": ["--padding", "256", "--report-api-errors", "no", "--destroy-on-device-error", "kernel"],
+    "racecheck": ["--racecheck-report", "analysis", "--racecheck-num-workers", "2"],
+}
+COMMON = "--target-processes application-only --show-backtrace no --launch-timeout 0 --max-connections 64".split()
+
+
+@triton.jit
+def write_past_the_end(target):
+    tl.store(target + 4, 1.0)
+
+
+def run_case(label: str, device: torch.device, wild: bool) -> None:
+    name, backend = label.rsplit("@", 1)
+    with fusewright.backend("reference"):
+        call = RUNS[name, backend](Inputs(device))
+    with fusewright.backend(backend), torch.autograd.set_multithreading_enabled(False):
+        call()
+        if wild:
+            holdings.corrupt_indices(call, Inputs(device))
+            call()
+
+
+def work(labels: list[str], wild: bool) -> None:
+    """The process that the sanitizer watches. It says how far it has come, since it may be ended at any point."""
+    device = environment.default_device()
+    for label in labels:
+        print(MARK, json.dumps({"started": label}), flush=True)
+        with survey.launches() as launched:
+            try:
+                if label == CONTROL:
+                    write_past_the_end[(1,)](torch.zeros(4, device=device))
+                else:
+                    run_case(label, device, wild)
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
+                news: dict[str, Any] = {"ended": label, "kernels": survey.full_names(launched)}
+            except Exception as error:
+                news = {"failed": label, "error": accuracy.describe(error)[:500]}
+        print(MARK, json.dumps(news), flush=True)
+
+
+def reports_in(log: str) -> Counter[str]:
+    """Counts reports by their kind, kernel and source lines. Addresses, threads and counts of hazards are left out."""
+    found: Counter[str] = Counter()
+    for block in re.split(r"^=========\s*$", log, flags=re.MULTILINE):
+        lines = [line.removeprefix("=========").strip() for line in block.splitlines()]
+        ignored = re.compile(
+            r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY|by thread|Access|Address|and is|Device Frame"
+        )
+        if text := " ".join(line for line in lines if line and not ignored.match(line)):
+            found[re.sub(r"\+0x[0-9a-f]+| \[\d+ hazards?\]", "", text)[:400]] += 1
+    return found
+
+
+def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, seconds: float) -> dict[str, Any]:
+    log, output = stem.with_suffix(".log"), stem.with_suffix(".out")
+    log.write_text("")
+    filters = [word for kernel in kernels for word in ("--kernel-name", f"kne={kernel}")]
+    command = ["compute-sanitizer", "--tool", tool, *OPTIONS[tool], *COMMON, *filters, "--log-file", str(log)]
+    command += [sys.executable, __file__, *["--wild"] * (tool == "memcheck"), "--work", *labels]
+    # In a cached block, a kernel could leave its tensor and still be inside an allocation.
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
+    variables |= {"FUSEWRIGHT_CHECK": "0", "OMP_NUM_THREADS": "1"}
+    with output.open("w") as sink:
+        options: dict[str, Any] = dict(stdout=sink, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(command, env=os.environ | variables, **options)
+        try:
+            status = f"exit status {process.wait(seconds)}"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            status = f"ended after {seconds:.0f} s"
+
+    news = [json.loads(line[len(MARK) :]) for line in output.read_text().splitlines() if line.startswith(MARK + " {")]
+    ended, text = {each["ended"] for each in news if "ended" in each}, log.read_text()
+    problems = {label: f"not reached: {status}" for label in labels}
+    problems |= {each["started"]: f"unfinished: {status}" for each in news if "started" in each}
+    problems |= {each["failed"]: each["error"] for each in news if "failed" in each}
+    problems = {label: problem for label, problem in problems.items() if label not in ended}
+    if not problems and "SUMMARY:" not in text:
+        problems[stem.name] = f"the sanitizer gave no summary: {status}"
+    ran = {kernel for each in news for kernel in each.get("kernels", ())}
+    return dict(tool=tool, reports=reports_in(text), problems=problems, kernels=ran, ended=len(ended))
+
+
+def summarise(results: list[dict[str, Any]], expected: list[str]) -> dict[str, Any]:
+    ran = set().union(*(result["kernels"] for result in results))
+    return dict(
+        cases=sum(result["ended"] for result in results),
+        kernels=len(ran),
+        kernels_not_run=sorted(set(expected) - ran),
+        reports=dict(sum((result["reports"] for result in results), Counter()).most_common()),
+        problems={label: problem for result in results for label, problem in result["problems"].items()},
+    )
+
+
+def sanitize(arguments: argparse.Namespace, labels: list[str], launched: survey.Launched) -> int:
+    tools, start = arguments.tool or list(OPTIONS), time.monotonic()
+    folder = arguments.logs or Path(tempfile.mkdtemp(prefix="sanitize-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    kernels, shares = [*survey.names(launched), write_past_the_end.__name__], max(1, arguments.jobs // len(tools))
+    parts = [
+        (tool, labels[part::shares], f"{tool}-{part}") for tool in tools for part in range(min(shares, len(labels)))
+    ]
+    parts.append(("memcheck", [CONTROL], CONTROL))
+    with ThreadPoolExecutor(len(parts)) as threads:
+        *results, control = threads.map(lambda p: watch(p[0], p[1], kernels, folder / p[2], arguments.timeout), parts)
+
+    found = {tool: summarise([r for r in results if r["tool"] == tool], survey.full_names(launched)) for tool in tools}
+    caught = any("Invalid" in report and write_past_the_end.__name__ in report for report in control["reports"])
+    clean = caught and not any(
+        each[key] for each in found.values() for key in ("kernels_not_run", "reports", "problems")
+    )
+    summary = dict(clean=clean, planted_fault_found=caught, seconds=round(time.monotonic() - start), **found)
+    text = json.dumps({"versions": environment.versions(), **summary}, indent=1)
+    print(f"{text}\nThe logs are in {folder}.")
+    if arguments.json:
+        arguments.json.write_text(text + "\n")
+    return int(not clean)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--coverage", action="store_true", help="list the kernels, and run nothing")
+    parser.add_argument("--tool", action="append", choices=list(OPTIONS), help="default: both")
+    parser.add_argument("--case", "-k", action="append", default=[], help="a shell pattern, such as 'mla/*@hopper'")
+    parser.add_argument("--jobs", "-j", type=int, default=min(os.cpu_count() or 1, 16), help="processes")
+    parser.add_argument("--timeout", type=float, default=150, help="seconds for each process")
+    parser.add_argument("--json", type=Path, help="for the summary")
+    parser.add_argument("--logs", type=Path, help="a folder for the sanitizer's own output")
+    parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--wild", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.work:
+        work(arguments.work, arguments.wild)
+        return 0
+    if not arguments.coverage and not shutil.which("compute-sanitizer"):
+        parser.error("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
+    try:
+        labels = cases.matching(list(map("@".join, RUNS)), arguments.case, str)
+    except ValueError as error:
+        parser.error(str(error))
+
+    with survey.launches(stand_in=SM_90) as launched:
+        for label in labels:
+            run_case(label, torch.device("cpu"), wild=False)
+    if not arguments.coverage:
+        return sanitize(arguments, labels, launched)
+    missed = sorted(survey.every_function(PACKAGES) - survey.reached(launched))
+    print(json.dumps({"cases": len(labels), "kernels": survey.full_names(launched), "not_reached": missed}, indent=1))
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
