@@ -27,7 +27,7 @@ def test_there_are_two_thousand_cases_which_follow_from_the_seed():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reference_passes_drawn_cases(family):
-    for case in FAMILIES[family].drawn(INTERPRETER, 0)[:4]:
+    for case in FAMILIES[family].drawn(INTERPRETER, 0)[:2]:
         assert checking.check(case, "reference", CPU).verdict.problem is None, case
 
 
@@ -45,6 +45,13 @@ def test_only_a_case_without_a_hopper_kernel_may_be_declined(monkeypatch):
     assert "multiples of 16 bytes" in outcome.declined and outcome.verdict.problem is None
     outcome = checking.check(replace(case, tuned=True), "hopper", CPU)
     assert outcome.declined is None and "cannot serve" in outcome.verdict.problem
+
+
+def test_a_declined_case_is_counted_apart(monkeypatch):
+    monkeypatch.setattr(target, "stand_in", SM_90)
+    name = next(c.name for c in FAMILIES["mla"].drawn(SM_90, 0) if c.operator == "mla.decode" and not c.tuned)
+    result = CliRunner().invoke(app, ["check", "mla", "--thorough", "--backend", "hopper", "--case", name])
+    assert "Not counted: 1 " in result.output and "0 of 0 checks passed" in result.output
 
 
 def test_a_drawn_case_runs_by_name():

@@ -124,6 +124,8 @@ def check(
                 detail = f"\n  in {task.case.build}" if task.case.name.startswith("drawn/") else ""
                 failures.append((f"{title} on {name}", problem + detail, *repeat))
             shown = "" if error is None else f"error {error:.1e}" if error else "exact"
+            if problem and thorough:  # a long run may be stopped before its summary
+                shown = problem.splitlines()[0]
             common.say(f"{'FAILED' if problem else 'ok':<7}{title:<45} {name:<10}{shown}")
 
     for found in failures:

@@ -55,7 +55,9 @@ def attempt(trial: Trial) -> tuple[Mapping[str, torch.Tensor], accuracy.Verdict]
 
 def _failed(error: Exception) -> Outcome:
     problem = accuracy.describe(error)
-    return Outcome(accuracy.Verdict(problem=problem), out_of_memory="out of memory" in problem)
+    return Outcome(
+        accuracy.Verdict(problem=problem), out_of_memory="out of memory" in problem or "ALLOC_FAILED" in problem
+    )
 
 
 def _outcome(case: CheckCase, trial: Trial, backend: str) -> Outcome:

@@ -13,17 +13,18 @@ import fusewright
 from fusewright.runtime import target as targets
 from fusewright.runtime.launch import Launch, callees
 
-Launched = set[tuple[Any, ...]]  # for each kernel, its entry point and then any body that it is handed
+# For each launch, its entry point and then any body that it is handed. A set would fix their cache keys too early.
+Launched = list[tuple[Any, ...]]
 
 
 @contextmanager
 def launches(stand_in: targets.Target | None = None) -> Iterator[Launched]:
     """Collects the kernels of plans that are new. Given a target, CPU tensors stand for its own and nothing is run."""
-    found: Launched = set()
+    found: Launched = []
     dispatch = Launch._dispatch
 
     def note(launch: Launch, arguments: tuple[Any, ...]) -> None:
-        found.add((launch._kernel, *(each for each in arguments if isinstance(each, JITFunction))))
+        found.append((launch._kernel, *(each for each in arguments if isinstance(each, JITFunction))))
         if stand_in is None:
             dispatch(launch, arguments)
 
