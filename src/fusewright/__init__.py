@@ -1,6 +1,9 @@
 """Fused GPU operators for PyTorch, written in Triton and Gluon."""
 
-from fusewright import attention, compat, distributed, mla, models, moe, rope, trimul
+import importlib
+from typing import TYPE_CHECKING
+
+from fusewright import attention, mla, moe, rope, trimul
 from fusewright.runtime.backends import Dispatch, backend, trace
 
 __version__ = "0.1.0"
@@ -18,3 +21,16 @@ __all__ = [
     "trace",
     "trimul",
 ]
+
+# The families above register every operator. These three would double the time of an import, so they wait until used.
+if TYPE_CHECKING:
+    from fusewright import compat, distributed, models
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("compat", "distributed", "models"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

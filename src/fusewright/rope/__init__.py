@@ -1,5 +1,6 @@
 """Rotary position embedding."""
 
+from fusewright.rope import assembly  # noqa: F401  registers the operator behind the copies of `compat.ixformer`
 from fusewright.rope.api import rotate
 from fusewright.rope.tables import longrope_table, table, yarn_mscale, yarn_table
 
