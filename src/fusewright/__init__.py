@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fusewright import attention, mla, moe, rope, trimul
 from fusewright.runtime.backends import Dispatch, backend, trace
+from fusewright.runtime.warming import warmup
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "rope",
     "trace",
     "trimul",
+    "warmup",
 ]
 
 # The families above register every operator. These three would double the time of an import, so they wait until used.

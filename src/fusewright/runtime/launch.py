@@ -8,7 +8,7 @@ import numpy
 import torch
 from triton.runtime.jit import JITCallable
 
-from fusewright.runtime import interpreter, offline
+from fusewright.runtime import interpreter, offline, warming
 from fusewright.runtime import target as targets
 
 
@@ -43,7 +43,7 @@ class Launch:
         self._direct: Any = None
 
     def __call__(self, *tensors: Any) -> None:
-        if self._direct is not None and torch._C._cuda_getDevice() == self._device:
+        if self._direct is not None and warming.state.kernels is None and torch._C._cuda_getDevice() == self._device:
             run, handles = self._direct
             run(*self._grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *self._fixed)
         elif math.prod(self._grid) > 0:
@@ -52,7 +52,9 @@ class Launch:
     def _dispatch(self, arguments: tuple[Any, ...]) -> None:
         for function in (self._kernel, *self._fixed):
             _hash_callees_first(function, set())
-        if targets.stand_in is not None:
+        if warming.state.kernels is not None:
+            warming.prepare(self._kernel, self._device, arguments, grid=self._grid, **self._options)
+        elif targets.stand_in is not None:
             offline.collect(self._kernel.warmup(*arguments, grid=self._grid, **self._options))
         elif targets.interpreting():
             with interpreter.exact_floats(), numpy.errstate(all="ignore"):

@@ -5,13 +5,21 @@ from typing import Any
 
 import torch
 
+from fusewright.runtime import warming
+
 _library = torch.library.Library("fusewright", "FRAGMENT")
 
 
 def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Registers `fusewright::schema` for every device, and returns the operator."""
+
+    def serve(*arguments: Any) -> Any:
+        if warming.state.kernels is None:
+            return implementation(*arguments)
+        return warming.rehearse(implementation, fake, arguments)
+
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, implementation, "CompositeExplicitAutograd")
+    _library.impl(name, serve, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusewright::{name}", fake, lib=_library)
     return getattr(torch.ops.fusewright, name).default
 
