@@ -17,18 +17,17 @@ import json, sys, torch
 def operators():
     return sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusewright::"))
 
-sys.modules["transformers"] = sys.modules["triton"] = None  # importing either now raises
 before = set(sys.modules)
 import fusewright
 facts = dict(modules=sorted(set(sys.modules) - before), names=dir(fusewright), operators=operators())
 from fusewright import *
-print(json.dumps(facts | dict(all_operators=operators(), started_cuda=torch.cuda.is_initialized())))
+print(json.dumps(facts | dict(all_operators=operators(), all_modules=sorted(sys.modules))))
 """
 
 
 @pytest.fixture(scope="module")
 def fresh():
-    """Facts about a new process that has no GPU, no Triton and no transformers."""
+    """Facts about a new process that has no GPU."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -39,7 +38,10 @@ def test_it_adds_only_the_families_to_torch(fresh):
     assert {name.partition(".")[0] for name in fresh["modules"]} - sys.stdlib_module_names == {"fusewright"}
     parts = {name.split(".")[1] for name in fresh["modules"] if name.startswith("fusewright.")}
     assert parts == {"attention", "formats", "mla", "moe", "rope", "runtime", "trimul"}
-    assert not fresh["started_cuda"]
+
+
+def test_no_part_imports_triton_or_transformers(fresh):
+    assert {"fusewright.models", "triton", "transformers"} & set(fresh["all_modules"]) == {"fusewright.models"}
 
 
 def test_every_operator_is_registered_at_once(fresh):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,11 +83,3 @@ def test_without_triton_only_the_reference_serves(monkeypatch):
     assert backends.select("operator", torch.device("cuda"), tuned=True) == "reference"
     with fusewright.backend("portable"), pytest.raises(ValueError, match="Triton is not installed"):
         backends.select("operator", torch.device("cuda"))
-
-
-def test_importing_gives_the_families_without_triton_or_transformers():
-    code = (
-        "import sys, fusewright; fusewright.mla.decode, fusewright.rope.rotate, fusewright.compat.flash_mla;"
-        "print(sorted({'triton', 'transformers'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

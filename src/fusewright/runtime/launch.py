@@ -53,7 +53,7 @@ class Launch:
         for function in (self._kernel, *self._fixed):
             _hash_callees_first(function, set())
         if warming.state.kernels is not None:
-            warming.prepare(self._kernel, self._device, arguments, grid=self._grid, **self._options)
+            warming.prepare(lambda: self._kernel.warmup(*arguments, grid=self._grid, **self._options), self._device)
         elif targets.stand_in is not None:
             offline.collect(self._kernel.warmup(*arguments, grid=self._grid, **self._options))
         elif targets.interpreting():

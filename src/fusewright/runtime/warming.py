@@ -20,12 +20,12 @@ class _ThreadState(threading.local):
 state = _ThreadState()
 
 
-def prepare(kernel: Any, device: int | None, arguments: tuple[Any, ...], **options: Any) -> None:
-    """Takes the place of a launch during a warm-up."""
+def prepare(build: Callable[[], Any], device: int | None) -> None:
+    """Takes the place of a launch during a warm-up. `build` gives Triton's compiled kernel."""
     if targets.interpreting():
         return
     with torch.cuda.device(-1 if device is None else device):
-        compiled = kernel.warmup(*arguments, **options)
+        compiled = build()
         if targets.stand_in is None:
             _ = compiled.run  # builds its launcher, and loads its code
     assert state.kernels is not None
