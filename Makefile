@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint compile
+.PHONY: run test lint compile api readme
 
 # Checks every kernel, then times the operators at small sizes.
 run: $(VENV)/installed
@@ -22,6 +22,14 @@ lint: $(VENV)/installed-lint
 # Compiles every config for every target. It needs no GPU.
 compile: $(VENV)/installed
 	$(BIN)/fusewright compile
+
+# Records the public interface, which a test compares.
+api: $(VENV)/installed-test
+	$(BIN)/python tests/test_public_api.py
+
+# Makes the README's plot and table from benchmarks/results.
+readme: $(VENV)/installed-test
+	$(BIN)/python benchmarks/headline.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

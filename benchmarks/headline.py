@@ -1,0 +1,178 @@
+"""Makes the README's plot and table of speed from benchmarks/results.
+
+    python benchmarks/headline.py
+
+Every case that was timed against a peer must belong to a row, so that no loss is left out.
+"""
+
+import hashlib
+import json
+import re
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.harness import results
+from fusewright.harness.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PLOT = "docs/speed.png"
+SECTION = re.compile(r"(?<=<!-- speed: made by `make readme` -->\n).*?(?=<!-- end of speed -->)", re.DOTALL)
+MODEL_FILES = ("generation", "packed_training", "protein_trunk")
+
+
+class Row(NamedTuple):
+    label: str
+    file: str
+    peer: str  # as the file names it
+    cases: str = ""  # a regular expression, which is searched for in a case's name
+
+
+STOCK_STEPS = {"stock": "eager", "compiled": "compiled", "graphed": "graphed", "compiled-layers": "layers compiled"}
+SIXTEEN_HEADS = "^((long|skewed|even)/)?"
+ROWS = [
+    Row("MLA decode, 16 heads, bf16", "mla", "FlashInfer bf16", f"{SIXTEEN_HEADS}bf16/"),
+    Row("MLA decode, 16 heads, FP8 or MXFP4", "mla", "FlashInfer bf16", f"{SIXTEEN_HEADS}(fp8|fp8_block|mxfp4)/"),
+    Row("MLA decode, 32 to 128 heads, bf16", "mla", "FlashInfer bf16", "-heads/bf16/"),
+    Row("MLA decode, 32 to 128 heads, FP8", "mla", "FlashInfer bf16", "-heads/fp8/"),
+    Row("MLA decode, FP8", "mla", "FlashInfer fp8"),
+    Row("MLA decode, host time when eager", "mla", "FlashInfer bf16", "^host/"),
+    Row("RoPE on strided heads", "rope", "strided copy"),
+    Row("Experts, 1 token", "moe", "Humming", "/1$"),
+    Row("Experts, 16 and 64 tokens", "moe", "Humming", "/(16|64)$"),
+    Row("Experts, 512 and 4,096 tokens", "moe", "Humming", "/(512|4096)$"),
+    Row("Experts, 4 bits", "moe", "grouped_mm bf16"),
+    Row("Linear, 4 bits", "moe", "matmul bf16"),
+    Row("Attention, forward", "attention", "cuDNN", "^(?!host/).*forward"),
+    Row("Attention, backward", "attention", "cuDNN", "backward"),
+    Row("Attention under masks, both ways", "attention", "FlexAttention"),
+    Row("Attention, host time when eager", "attention", "cuDNN", "^host/"),
+    Row("Triangles, bf16, 128 channels", "trimul", "cuEquivariance", "^(bf16|incoming|lengths)/"),
+    Row("Triangles, bf16, other widths", "trimul", "cuEquivariance", "^widths/"),
+    Row("Triangles, fp32 under autocast", "trimul", "cuEquivariance", "^autocast/"),
+    Row("Triangles, training", "trimul", "cuEquivariance", "^training/"),
+    Row("Triangles, training", "trimul", "compiled"),
+    Row("Triangles", "trimul", "eager"),
+    Row("Triangles, host time when eager", "trimul", "cuEquivariance", "^host/"),
+    *(Row("A model's decode step, 4 bits", "generation", peer) for peer in STOCK_STEPS),
+    Row("A Llama's training step, patched", "packed_training", "flex_attention"),
+    Row("A protein trunk, patched", "protein_trunk", "stock"),
+]
+PEER_LABELS = {
+    ("mla", "FlashInfer fp8"): "FlashInfer FP8",
+    ("trimul", "compiled"): "compiled PyTorch",
+    ("trimul", "eager"): "eager PyTorch",
+    **{("generation", peer): f"transformers bf16, {how}" for peer, how in STOCK_STEPS.items()},
+    ("packed_training", "flex_attention"): "FlexAttention",
+    ("protein_trunk", "stock"): "transformers",
+}
+
+
+class Line(NamedTuple):
+    label: str
+    peer: str
+    speedups: dict[str, float]  # by case
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.speedups.values())
+
+
+def _read(folder: Path, file: str) -> Any:
+    return json.loads((folder / f"{file}.json").read_text(encoding="utf-8"))
+
+
+def _comparisons(folder: Path) -> Iterator[tuple[str, str, str, float]]:
+    """Each is a file, a peer, a case, and the peer's time over ours."""
+    for family in FAMILIES:
+        for case in results.load(folder / f"{family}.json").right():
+            yield from ((family, peer, case.name, speedup) for peer, speedup in case.speedups.items())
+    for name, row in _read(folder, "generation")["rows"].items():
+        times = {who: figures.get("milliseconds") for who, figures in row.items() if isinstance(figures, dict)}
+        if ours := times.pop("ours", None):
+            yield from (("generation", peer, name, time / ours) for peer, time in times.items() if time)
+    training = _read(folder, "packed_training")
+    for case in training["cases"]:
+        yield "packed_training", training["against"], f"{len(case['lengths'])}-documents", case["speedup"]
+    for case in _read(folder, "protein_trunk")["cases"]:
+        yield "protein_trunk", "stock", f"{case['trunk']}/{case['length']}", case["speedup"]
+
+
+def lines(folder: Path) -> list[Line]:
+    found = {row: Line(row.label, PEER_LABELS.get((row.file, row.peer), row.peer), {}) for row in ROWS}
+    for file, peer, case, speedup in _comparisons(folder):
+        rows = [row for row in ROWS if (row.file, row.peer) == (file, peer) and re.search(row.cases, case)]
+        if len(rows) != 1:
+            raise ValueError(f"{file}.json's {case} against {peer} is in {len(rows)} of ROWS; accepted: exactly one")
+        found[rows[0]].speedups[case] = speedup
+    return [line for line in found.values() if line.speedups]
+
+
+def _ratio(speedup: float) -> str:
+    text = f"{speedup:.{2 if speedup < 10 else 0}f}×"
+    return f"**{text}**" if round(speedup, 2) < 1 else text
+
+
+def section(folder: Path) -> str:
+    devices = " and ".join(sorted({_read(folder, file)["device"] for file in (*FAMILIES, *MODEL_FILES)}))
+    text = [
+        f"On an {devices}. A speed-up is the peer's time over ours, and losses are in bold.\n",
+        f"![The speed-up of every case over its peer]({PLOT})\n",
+        "| What | Peer | Cases | Geometric mean | Best | Worst | The worst case |",
+        "|---|---|---:|---:|---:|---:|---|",
+    ]
+    for line in lines(folder):
+        worst = min(line.speedups, key=line.speedups.__getitem__)
+        ratios = " | ".join(map(_ratio, (line.mean, max(line.speedups.values()), line.speedups[worst])))
+        text.append(f"| {line.label} | {line.peer} | {len(line.speedups)} | {ratios} | `{worst}` |")
+    step = _read(folder, "generation")["rows"]["qwen3-30b"]["ours"]
+    took = f"{step['milliseconds']:.1f} ms, in {step['peak_bytes'] / 2**30:.1f} GiB"
+    return "\n".join([*text, f"\nAt 4 bits, a decode step of Qwen3-30B-A3B takes {took}.\n"])
+
+
+def digest(folder: Path) -> str:
+    """Of what the plot shows. It is kept in the image, whose pixels depend on matplotlib's version."""
+    return hashlib.sha256(json.dumps(lines(folder)).encode()).hexdigest()
+
+
+def draw(folder: Path, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = lines(folder)
+    figure = Figure(figsize=(9, 1 + 0.27 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    cases = [(speedup, place) for place, line in enumerate(shown) for speedup in line.speedups.values()]
+    for label, colour, is_loss in ("a case", "tab:blue", False), ("a case that we lose", "tab:red", True):
+        points = [case for case in cases if (round(case[0], 2) < 1) == is_loss]
+        axes.plot([x for x, _ in points], [y for _, y in points], "o", color=colour, alpha=0.55, mew=0, label=label)
+    axes.plot([line.mean for line in shown], range(len(shown)), "k|", markersize=13, mew=2, label="geometric mean")
+    axes.axvline(1, color="0.3", linewidth=1, zorder=1.9)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(shown)), [f"{line.label}  vs {line.peer}" for line in shown], fontsize=9)
+    axes.set(xlabel="the peer's time over fusewright's", ylim=(len(shown) - 0.4, -0.6))
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", framealpha=1)
+    figure.savefig(path, dpi=130, metadata={"Source": digest(folder)})
+
+
+def stale(root: Path) -> list[str]:
+    """The files that no longer show what the results hold."""
+    folder, found = root / "benchmarks/results", SECTION.findall((root / "README.md").read_text(encoding="utf-8"))
+    fresh = {"README.md": found == [section(folder)], PLOT: digest(folder).encode() in (root / PLOT).read_bytes()}
+    return [name for name, is_fresh in fresh.items() if not is_fresh]
+
+
+def write(root: Path) -> None:
+    folder, readme = root / "benchmarks/results", root / "README.md"
+    text, count = SECTION.subn(lambda _: section(folder), readme.read_text(encoding="utf-8"))
+    if count != 1:
+        raise ValueError(f"{readme} has {count} marked sections for speed; accepted: one")
+    draw(folder, root / PLOT)
+    readme.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    write(ROOT)
