@@ -1,14 +1,19 @@
-"""Runs every example, and every python block of the README and the docs."""
+"""Runs every example, and every python block of the README and the docs. `test_shell_examples.py` has the rest."""
 
 import re
 import runpy
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from fusewright import trimul
 
 ROOT = Path(__file__).parents[1]
 FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<tag>[^`\n]*)\n(?P<code>.*?)^ *(?P=fence) *$", re.MULTILINE | re.DOTALL)
+SHOWN_OUTPUT = re.compile(r"^```python\n(?:(?!^```).)*^```\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def python_blocks(page):
@@ -25,10 +30,12 @@ def run_page(page):
     namespace = {"__name__": "__main__"}
     for code in python_blocks(page):
         exec(compile(code, str(page), "exec"), namespace)
+    return namespace
 
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]) if python_blocks(page)]
+ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = [page for page in ALL_PAGES if python_blocks(page)]
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +52,24 @@ def test_example_runs(example, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_page_runs(page):
+def test_page_runs(page, capsys):
     run_page(page)
+    printed = capsys.readouterr().out
+    for shown in SHOWN_OUTPUT.findall(page.read_text(encoding="utf-8")):
+        assert shown in printed
+
+
+def test_the_function_that_adopts_a_models_layers():
+    esmfold = pytest.importorskip("transformers.models.esm.modeling_esmfold")
+    page = run_page(ROOT / "docs/trimul.md")
+    model = torch.nn.Sequential(esmfold.EsmFoldTriangleMultiplicativeUpdate(SimpleNamespace(pairwise_state_dim=32)))
+    page["fuse"](model)
+    assert isinstance(model[0], trimul.TriangleMultiplication)
+
+
+def test_no_block_escapes_the_tests():
+    tags = {block["tag"].strip() for page in ALL_PAGES for block in FENCE.finditer(page.read_text(encoding="utf-8"))}
+    assert tags <= {"python", "sh", "text"}
 
 
 def test_examples_and_pages_are_found():

@@ -1,0 +1,161 @@
+"""Takes each command in the sh blocks of the README and the docs as far as a small machine can.
+
+| Command | What happens |
+|---|---|
+| `fusewright generate`, `quantize` | It runs on a tiny model in place of the named one |
+| `fusewright check`, `bench` | Its patterns must match as on a GPU. It runs on one small case's reference |
+| `fusewright compile` | Its patterns must match; `test_compile.py` builds the kernels |
+| Other `fusewright` commands | It runs |
+| `torchrun` | Its options are parsed, and its module runs as one process; `test_torchrun.py` starts two |
+| A script | Its options are parsed. Most scripts have a test that runs them at small sizes |
+| `make`, `pytest`, `pip` | The targets, paths and extras must exist |
+"""
+
+import argparse
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import typer.core
+from typer.testing import CliRunner
+
+from fusewright.cli import app, common
+from fusewright.harness import environment
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^ *```sh\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    for number, block in enumerate(BLOCK.findall(page.read_text(encoding="utf-8")))
+}
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("model")
+    config = transformers.LlamaConfig(
+        vocab_size=2, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, eos_token_id=1
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0, "end": 1}, "word"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return str(folder)
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+def run_fusewright(request, command, *arguments):
+    if command in ("generate", "quantize"):
+        briefly = ["--max-new-tokens", "2"] * (command == "generate")
+        invoke(command, request.getfixturevalue("tiny_model"), *arguments[1:], "--device", "cpu", *briefly)
+    elif command == "check":
+        invoke(command, *arguments, "--list")
+        if "hopper" not in arguments:
+            with one_case():
+                invoke(command, *arguments, "--backend", "reference")
+    elif command == "bench":
+        with mock.patch.object(environment, "default_device", return_value=torch.device("cuda")):
+            invoke(command, *arguments, "--list")
+        with mock.patch.object(environment, "default_device", return_value=torch.device("cpu")), one_case():
+            invoke(command, *arguments)
+    else:
+        invoke(command, *arguments, *["--list"] * (command == "compile"))
+
+
+def one_case():
+    """The cheapest, whichever the command names."""
+    choose = common.chosen
+    return mock.patch.object(common, "chosen", lambda family, patterns, cases_of: choose("rope", None, cases_of)[:1])
+
+
+def run_torchrun(request, *arguments):
+    from torch.distributed.run import parse_args
+
+    options = parse_args(arguments)
+    assert options.module and options.training_script == "fusewright"
+    run_fusewright(request, *options.training_script_args)
+
+
+def parse_script(request, script, *arguments):
+    def parse(parser, real=argparse.ArgumentParser.parse_args):
+        real(parser)
+        raise SystemExit("parsed")
+
+    if "transformers" in (ROOT / script).read_text(encoding="utf-8"):
+        pytest.importorskip("transformers")
+    for name in arguments:
+        if name.endswith(".safetensors"):  # the command before it writes this
+            Path(name).touch()
+    with (
+        mock.patch.object(sys, "argv", [script, *arguments]),
+        mock.patch.object(argparse.ArgumentParser, "parse_args", parse),
+        mock.patch.object(typer.core.TyperCommand, "invoke", side_effect=SystemExit("parsed")),
+        mock.patch.object(sys, "excepthook", sys.excepthook),  # Typer replaces it
+        pytest.raises(SystemExit) as stop,
+    ):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    assert stop.value.code == "parsed"
+
+
+def find_targets(request, *targets):
+    assert set(targets) <= set(re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+
+
+def find_tests(request, *paths):
+    assert all((ROOT / path).exists() for path in paths)
+
+
+def find_extras(request, verb, requirement):
+    (extra,) = re.fullmatch(r"\.\[(\w+)\]", requirement).groups()
+    assert verb == "install" and f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+
+
+PROGRAMS = dict(
+    fusewright=run_fusewright, torchrun=run_torchrun, python=parse_script, make=find_targets, pytest=find_tests,
+    pip=find_extras,
+)  # fmt: skip
+
+
+@pytest.fixture
+def follow(request, tmp_path, monkeypatch):
+    def follow_block(block):
+        for line in block.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line, comments=True):
+                shutil.copytree(ROOT / "benchmarks/results", "benchmarks/results", dirs_exist_ok=True)
+                assert words[0] in PROGRAMS, f"no test knows how to run {line!r}"
+                PROGRAMS[words[0]](request, *words[1:])
+
+    monkeypatch.chdir(tmp_path)
+    return follow_block
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block_runs(follow, name):
+    follow(BLOCKS[name])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fusewright check --no-such-option",
+        "fusewright bench mla -k 'no-such/*'",
+        "python benchmarks/first_call.py --no-such-option",
+        "python benchmarks/distributed_scaling.py --link fast",
+        "make nothing",
+        "curl",
+    ],
+)
+def test_a_wrong_command_fails(follow, line):
+    with pytest.raises(AssertionError):
+        follow(line)
