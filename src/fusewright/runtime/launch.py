@@ -9,7 +9,7 @@ import numpy
 import torch
 from triton.runtime.jit import JITCallable
 
-from fusewright.runtime import fallback, interpreter, offline
+from fusewright.runtime import fallback, interpreter, offline, warming
 from fusewright.runtime import target as targets
 
 
@@ -57,7 +57,8 @@ class Launch:
 
     def __call__(self, *tensors: Any) -> None:
         try:
-            if self._direct is not None and torch._C._cuda_getDevice() == self._device:
+            ready = self._direct is not None and warming.state.kernels is None
+            if ready and torch._C._cuda_getDevice() == self._device:
                 run, handles = self._direct
                 run(*self._grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *self._fixed)
             elif math.prod(self._grid) > 0:
@@ -92,6 +93,8 @@ class Launch:
     def _dispatch(self, arguments: tuple[Any, ...]) -> None:
         if (afterwards := fallback.rehearsal.afterwards) is not None:
             afterwards.append(partial(setattr, self, "_direct", self._build(arguments)))
+        elif warming.state.kernels is not None:
+            warming.prepare(partial(self._compile, arguments), self._device)
         elif targets.stand_in is not None:
             offline.collect(self._compile(arguments))
         elif targets.interpreting():
