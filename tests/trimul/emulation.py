@@ -15,9 +15,11 @@ from fusewright.trimul import operators, packing, unfolding
 from fusewright.trimul.hopper import (
     arithmetic,
     backward,
+    contraction,
     feed,
     finish,
     launcher,
+    lockstep,
     masks,
     normaliser,
     project,
@@ -30,7 +32,9 @@ _spec = importlib.util.spec_from_file_location("emulator", Path(__file__).parent
 emulator = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(emulator)
 
-MODULES = arithmetic, backward, feed, finish, masks, normaliser, packing, project, roles, sums, traffic, unfolding
+MODULES = arithmetic, backward, contraction, feed, finish, lockstep, masks, normaliser, project, roles, sums, traffic
+MODULES += packing, unfolding
+WITHOUT_ROLES = backward.trimul_undo, contraction.trimul_contract, lockstep.trimul_finish_lockstep
 start_roles = emulator.Language.warp_specialize
 
 
@@ -49,7 +53,7 @@ def _as_one_role(kernel):
 def _launch(kernel, device, grid, *fixed, **options):
     if not isinstance(kernel, GluonJITFunction):
         return launch.Launch(kernel, device, grid, *fixed)
-    body = _as_one_role(kernel) if kernel is backward.trimul_undo else kernel.fn
+    body = _as_one_role(kernel) if any(kernel is each for each in WITHOUT_ROLES) else kernel.fn
     return lambda *arguments: launch.Launch(_enter, device, grid)((*arguments, *fixed), body)
 
 
@@ -63,6 +67,7 @@ STAND_INS = emulator.STAND_INS | {
     "tanh": lambda values: 2 / (1 + tl.exp(-2 * values)) - 1,
     "prefetch_pairs": lambda *arguments: None,
     "pinned": lambda values: values,
+    "widen": lambda values: values.to(tl.float32),
     "await_inputs": lambda enabled: None,
     "admit_next_kernel": lambda enabled: None,
 }

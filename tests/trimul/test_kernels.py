@@ -39,7 +39,34 @@ def test_the_chunked_backward_sums_its_chunks(use, device, verify, monkeypatch):
 def test_hopper_kernels(use, device, verify, case, paths):
     use("hopper")
     chosen = verify(case.problem(Inputs(device)))[1]
-    assert (chosen.project.weight_slots > 0, chosen.finish.weight_slots > 0, chosen.stash) == paths
+    streamed = [getattr(stage, "weight_slots", 0) > 0 for stage in (chosen.project, chosen.finish)]
+    assert (*streamed, chosen.stash) == paths
+
+
+@pytest.mark.parametrize("case", [SMALL, Update(length=2, biases=False, training=False)], ids=["apart", "lockstep"])
+def test_a_long_walk_hands_out_each_tile_once(use, device, verify, monkeypatch, case):
+    use("hopper")
+    if device.type == "cpu":
+        monkeypatch.setattr("fusewright.trimul.hopper.traffic.LONG_WALK", 1)
+    verify(replace(case, batch=3 if device.type == "cpu" else 3000).problem(Inputs(device)))
+
+
+@pytest.mark.parametrize("changes", [dict(), dict(biases=False), dict(dtype=FP16, offset=1000), dict(gating="hidden")])
+def test_a_steady_channel_that_the_norm_cancels_costs_no_accuracy(kernels, device, verify, changes):
+    verify(replace(SMALL, **dict(offset=100) | changes).problem(Inputs(device)))
+
+
+def test_gradients_past_a_steady_channel(kernels, device, verify):
+    verify(Update(length=4, offset=100).problem(Inputs(device)))
+
+
+@pytest.mark.parametrize("biases", [False, True])
+def test_a_channel_with_no_gain_still_gives_its_shift(kernels, device, verify, biases):
+    problem = replace(SMALL, biases=biases).problem(Inputs(device))
+    own = problem.weights
+    for gain, shift in (own.norm_weight, own.norm_bias), (own.out_norm_weight, own.out_norm_bias):
+        gain[:4], shift[:4] = torch.tensor([0, 1e-20, -1e-3, 0]), torch.tensor([3, -2, 2, 0])
+    verify(problem)
 
 
 def test_fp16_inside_overflows_nowhere(kernels, device, verify):

@@ -29,6 +29,7 @@ def _passes(shape: config.Shape, options: Options, chosen: config.Config, device
 
 class Backward:
     def __init__(self, shape: config.Shape, options: Options, chosen: config.Config, device: torch.device) -> None:
+        shape = replace(shape, biased=True)  # a norm's gradient needs centres that stay near its rows
         self._shape, self._passes = shape, _passes(shape, options, chosen, device)
         self._packer = packing.Packer(shape, options.inner, options.out_eps, chosen.overlap, device)
         self._project = forward_kernels(shape, options.eps, replace(chosen, stash=False), device, sides=1).project

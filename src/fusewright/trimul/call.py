@@ -49,7 +49,9 @@ def shape_of(pair: torch.Tensor, parameters: Weights, options: Options) -> confi
     batch, rows, length, dim = pair.shape
     hidden, hidden_gate = parameters.a.shape[0], options.gating == "hidden"
     sizes = pair.dtype.itemsize, options.inner.itemsize, options.dtype.itemsize
-    return config.Shape(batch, rows, length, dim, hidden, hidden_gate, options.residual, *sizes)
+    biases = parameters[weights.MATRICES : 2 * weights.MATRICES]
+    biased = options.inner != torch.bfloat16 or any(bias is not None for bias in biases)
+    return config.Shape(batch, rows, length, dim, hidden, hidden_gate, options.residual, *sizes, biased)
 
 
 def empty_results(pair: torch.Tensor, parameters: Weights, options: Options) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,9 @@ BLOCK_BYTES = 2 * BLOCK * BLOCK
 SPARE_BYTES = 2048  # of shared memory, for barriers and alignment
 LEAST_WEIGHT_SLOTS, MOST_WEIGHT_SLOTS = 6, 16
 HOPPER_MOST_DIM, HOPPER_MOST_WIDTHS = 384, 512  # a warpgroup keeps a tile of the pair, and one of t, in registers
-FUSED_BACKWARD_WIDTH = 128
+FUSED_WIDTH = 128  # C and H, for the fused backward and the last stage in lockstep
+LOCKSTEP_PAIRS = 128
+CONTRACTION_ROWS, CONTRACTION_MOST_LENGTH = 128, 256  # of our own second stage. Past that length cuBLAS is as fast
 CHUNK_ELEMENTS = 2**24  # in each scratch matrix of the chunked backward
 LEAST_EPS = 1e-30  # the zeros that pad a tile must stay zeros when they are standardised
 
@@ -31,6 +33,7 @@ class Shape:
     pair_bytes: int  # this and the next two are for one element
     inner_bytes: int
     out_bytes: int
+    biased: bool = True  # False where products need neither a bias nor a scale, as `layout` explains
 
     @property
     def planes(self) -> tuple[int, int, int, int]:
@@ -55,6 +58,11 @@ class Buffers:
 
 
 @dataclass(frozen=True)
+class Lockstep:
+    """The last stage's own Hopper kernel for AlphaFold's widths."""
+
+
+@dataclass(frozen=True)
 class Tiling:
     """Of a portable kernel."""
 
@@ -68,11 +76,12 @@ class Tiling:
 @dataclass(frozen=True)
 class Config:
     project: Buffers | Tiling
-    finish: Buffers | Tiling
+    finish: Buffers | Lockstep | Tiling
     stash: bool  # whether the first stage leaves the gate in the output's rows, so that the last reads no pair
     backward: str  # "fused" or "chunked"
     multiprocessors: int
     overlap: bool  # dependent launch
+    contraction: int = 0  # the columns of a tile of our own second stage; 0 leaves it to cuBLAS
 
 
 def hopper_obstacle(shape: Shape) -> str | None:
@@ -132,7 +141,8 @@ def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
         return Config(*tilings, False, "chunked", *machine)
     # Writing the gate and reading it back must move fewer bytes than reading the pair again.
     stash = shape.hidden_gate and not shape.residual and shape.dim * shape.pair_bytes > 4 * shape.hidden
-    fused = shape.dim == shape.hidden == FUSED_BACKWARD_WIDTH and not shape.hidden_gate
-    return Config(
-        _project(shape, stash, target), _finish(shape, stash, target), stash, "fused" if fused else "chunked", *machine
-    )
+    fused = shape.dim == shape.hidden == FUSED_WIDTH and not shape.hidden_gate
+    finish = Lockstep() if fused and shape.out_bytes == 2 else _finish(shape, stash, target)
+    short = shape.length <= CONTRACTION_MOST_LENGTH
+    columns = CONTRACTION_ROWS * blocks(shape.length, CONTRACTION_ROWS) if short else 0
+    return Config(_project(shape, stash, target), finish, stash, "fused" if fused else "chunked", *machine, columns)

@@ -1,13 +1,18 @@
 """What all the kernels agree on: the packed weights, and the numbering of tiles. Importing this needs Triton.
 
-A norm's weight and bias are folded into the matrices that follow it, so kernels only standardise their rows. Those
-matrices' rows are also centred, which changes no result and spares the backward a sum. Widths are padded with zeros.
+A norm's gain is folded into the matrices that follow it. Kernels standardise a row and subtract each channel's centre,
+-shift / gain, before they round it, so a large offset that the shift cancels costs no precision. A centre that no
+standardised row can reach is left at 0, and its shift joins the biases. The matrices' rows are also given a mean of 0,
+which changes no result and spares the backward a sum. Widths are padded with zeros.
 
     inner    [a, a_gate, b, b_gate, gate] stacked, by C
     outer    C by H
-    vectors  fp32: a bias for each row of `inner` and of `outer`, the second norm's weight and bias, and the scalars
+    vectors  fp32: a bias for each row of `inner` and of `outer`, the second norm's gain and what its centres leave
+             of its shift, the scalars, and the centres of both norms
 
 A gate's unit and bias give half its logit, since sigmoid(2h) = (1 + tanh h) / 2.
+
+A bf16 forward without biases is not `biased`: bf16 has the range for any centre, so every bias is 0 and every unit 1.
 """
 
 import itertools
@@ -21,7 +26,8 @@ from fusewright.trimul import config
 
 # The scalars. Each of the first four turns the product with its matrix into a true value; the last is for t as stored.
 A_GATE_UNIT, GATE_UNIT, OUT_UNIT, OUT_EPS = (tl.constexpr(place) for place in (0, 2, 3, 4))
-SCALARS = 8
+TICKETS = tl.constexpr(16)  # an int32 among the scalars, which hands out tiles. Each launch leaves it at 0
+SCALARS = 32
 PITCH = tl.constexpr(config.ALIGNMENT)
 
 
@@ -32,12 +38,16 @@ class Widths(NamedTuple):
     hidden: Any
     gate: Any
     hidden_gate: Any
+    biased: Any
     padded_dim: Any
     padded_hidden: Any
-    gate_row: Any  # this and the next three are places in `vectors`
+    gate_row: Any  # this and the next six are places in `vectors`
     outer_row: Any
     norm_row: Any
     scalars: Any
+    centres: Any
+    t_centres: Any
+    end: Any
     first_rows: Any  # the place of each matrix's bias, in the order of `Weights`, and the end of the last
     true_rows: Any
 
@@ -45,9 +55,9 @@ class Widths(NamedTuple):
     def of(cls, shape: config.Shape) -> "Widths":
         true = shape.dim, shape.hidden, shape.gate_width
         dim, hidden, gate = (config.BLOCK * config.blocks(width) for width in true)
-        starts = list(itertools.accumulate([0, *[hidden] * 4, gate, dim, 2 * hidden]))
+        starts = list(itertools.accumulate([0, *[hidden] * 4, gate, dim, 2 * hidden, SCALARS, dim, hidden]))
         rows = (*[shape.hidden] * 4, shape.gate_width, shape.dim)
-        return cls._make((*true, shape.hidden_gate, dim, hidden, *starts[4:], tuple(starts[:7]), rows))
+        return cls._make((*true, shape.hidden_gate, shape.biased, dim, hidden, *starts[4:], tuple(starts[:7]), rows))
 
     def wrapped(self) -> "Widths":
         """Triton passes a field on to other device functions only if it is a constexpr itself."""

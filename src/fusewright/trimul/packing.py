@@ -11,7 +11,7 @@ import triton.language as tl
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
-from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, PITCH, SCALARS, Packed, Widths, locate
+from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, PITCH, TICKETS, Packed, Widths, locate
 from fusewright.trimul.weights import Weights
 
 ROWS = tl.constexpr(4)  # of a matrix, or of the mask, that a program takes at a time
@@ -42,19 +42,37 @@ def _scale_under(limit, bound):
 
 
 @triton.jit
+def load_norm(weights, places, OUTER: tl.constexpr, W: tl.constexpr):
+    """The gain, shift and centres of the first norm, or of the second."""
+    WIDTH: tl.constexpr = W.hidden if OUTER else W.dim
+    NORM: tl.constexpr = 14 if OUTER else 12
+    gain, shift = load_vector(weights[NORM], places, WIDTH, 1.0), load_vector(weights[NORM + 1], places, WIDTH, 0.0)
+    if W.biased or (OUTER and W.hidden_gate):
+        has_centre = tl.abs(shift) < tl.abs(gain) * WIDTH**0.5
+    else:  # a gain that is nothing beside its shift grows until it can carry that shift
+        least = tl.abs(shift) * 2.0**-24
+        gain, has_centre = tl.where(tl.abs(gain) < least, least, gain), shift != 0
+    return gain, shift, tl.where(has_centre, -shift / gain, 0.0)
+
+
+@triton.jit
 def _fold(weights, rows, MATRIX: tl.constexpr, W: tl.constexpr):
-    """Rows of a matrix and their biases, with the norm ahead of them folded in."""
+    """Rows of a matrix with the norm ahead of them folded in, and their biases without its centres and with them."""
     WIDTH: tl.constexpr = W.hidden if MATRIX == 5 else W.dim
     columns = tl.arange(0, _covering(WIDTH))
     inside = (rows < W.true_rows[MATRIX])[:, None] & (columns < WIDTH)[None, :]
     values = tl.load(weights[MATRIX] + rows[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
     bias = load_vector(weights[6 + MATRIX], rows, W.true_rows[MATRIX], 0.0)
+    centred_bias = bias
     if MATRIX < 5 or not W.hidden_gate:
-        NORM: tl.constexpr = 14 if MATRIX == 5 else 12
-        bias += tl.sum(values * load_vector(weights[NORM + 1], columns, WIDTH, 0.0)[None, :], 1)
-        values *= load_vector(weights[NORM], columns, WIDTH, 1.0)[None, :]
-        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
-    return values, bias
+        gain, shift, centres = load_norm(weights, columns, MATRIX == 5, W)
+        if W.biased:
+            bias += tl.sum(values * shift[None, :], 1)
+        values *= gain[None, :]
+        if W.biased:
+            values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
+            centred_bias = bias + tl.sum(values * centres[None, :], 1)
+    return values, bias, centred_bias
 
 
 @triton.jit
@@ -89,27 +107,33 @@ def _store_matrix(packed, rows, values, bias, scale, MATRIX: tl.constexpr, W: tl
         target = packed.outer
     else:
         target = packed.inner + W.first_rows[MATRIX] * PADDED
-    values = (values * scale).to(target.dtype.element_ty)
+    GATE: tl.constexpr = MATRIX == 1 or MATRIX == 3 or MATRIX == 4
+    values = (values * (0.5 if GATE and not W.biased else scale)).to(target.dtype.element_ty)
     columns = tl.arange(0, values.shape[1])[None, :]
     target += rows[:, None] * PADDED + columns
     tl.store(target, values, columns < PADDED)
     if values.shape[1] < PADDED:
         tl.store(target + values.shape[1], tl.zeros_like(values))
-    factor = scale if MATRIX == 0 or MATRIX == 2 else 1.0 if MATRIX == 5 else 0.5
+    factor = 0.5 if GATE else 1.0 if MATRIX == 5 else scale
     tl.store(packed.vectors + W.first_rows[MATRIX] + rows, bias * factor)
 
 
 @triton.jit
 def _store_scalars(weights, vectors, bounds, mask_scale, length, out_eps, W: tl.constexpr):
     scalars, norm_scale = vectors + W.scalars, 1.0
-    places = tl.arange(0, _covering(W.padded_hidden))
-    gain, shift = load_vector(weights[14], places, W.hidden, 1.0), load_vector(weights[15], places, W.hidden, 0.0)
+    channels, places = tl.arange(0, _covering(W.padded_dim)), tl.arange(0, _covering(W.padded_hidden))
+    gain, shift, centres = load_norm(weights, places, True, W)
+    tl.store(vectors + W.centres + channels, load_norm(weights, channels, False, W)[2], channels < W.padded_dim)
+    tl.store(vectors + W.t_centres + places, centres, places < W.padded_hidden)
     if W.hidden_gate and bounds is not None:
         norm_scale = _scale_under(CEILING, tl.max(tl.abs(gain) * W.hidden**0.5 + tl.abs(shift)))
     tl.store(vectors + W.norm_row + places, gain * norm_scale, places < W.padded_hidden)
+    shift += gain * centres
     tl.store(vectors + W.norm_row + W.padded_hidden + places, shift * norm_scale, places < W.padded_hidden)
     for gate in tl.static_range(3):
-        tl.store(scalars + A_GATE_UNIT + gate, 0.5 / _matrix_scale(bounds, length, min(2 * gate + 1, 4), W))
+        scale = _matrix_scale(bounds, length, min(2 * gate + 1, 4), W) if W.biased else 0.5
+        tl.store(scalars + A_GATE_UNIT + gate, 0.5 / scale)
+    tl.store(scalars + TICKETS, 0.0)
     tl.store(scalars + OUT_UNIT, 1.0 / (norm_scale * _matrix_scale(bounds, length, 5, W)))
     t_scale = (_matrix_scale(bounds, length, 0, W) * mask_scale) * (_matrix_scale(bounds, length, 2, W) * mask_scale)
     tl.store(scalars + OUT_EPS, tl.maximum(out_eps * t_scale * t_scale, 1e-30))
@@ -131,11 +155,11 @@ def trimul_pack(
     for matrix in tl.static_range(6):
         if (program * ROWS >= W.first_rows[matrix]) & (program * ROWS < W.first_rows[matrix + 1]):
             rows = program * ROWS - W.first_rows[matrix] + tl.arange(0, ROWS)
-            values, bias = _fold(weights, rows, matrix, W)
+            values, bias, centred_bias = _fold(weights, rows, matrix, W)
             if MEASURE:
                 tl.store(bounds + program, _bound(values, bias, matrix, W))
             else:
-                _store_matrix(packed, rows, values, bias, _matrix_scale(bounds, length, matrix, W), matrix, W)
+                _store_matrix(packed, rows, values, centred_bias, _matrix_scale(bounds, length, matrix, W), matrix, W)
 
     mask_scale = 1.0
     if mask is not None and not MEASURE:
@@ -196,7 +220,7 @@ class Packer:
         packed = Packed(
             torch.empty((widths.outer_row, widths.padded_dim), dtype=self._inner, device=device),
             torch.empty((widths.padded_dim, widths.padded_hidden), dtype=self._inner, device=device),
-            torch.empty(widths.scalars + SCALARS, dtype=torch.float32, device=device),
+            torch.empty(widths.end, dtype=torch.float32, device=device),
         )
         bounds = packed.vectors.new_empty(MOST_PROGRAMS.value) if self._inner == torch.float16 else None
         if mask is not None and mask.is_floating_point() and mask.itemsize == 1:

@@ -45,11 +45,13 @@ def _plan(pair: Tensor, mask: Tensor | None, *arguments: Any) -> Plan:
     if chosen is None:
         return Plan(dispatch, lambda pair, mask, *tensors: _plain(pair, mask, Weights(*tensors), options, first_row))
 
+    from fusewright.trimul.layout import in_place
     from fusewright.trimul.stages import Stages
 
     stages = Stages(call.shape_of(pair, weights, options), options, chosen, pair.device)
 
     def run(pair: Tensor, mask: Tensor | None, *tensors: Any) -> Slab:
+        pair = in_place(pair)
         packed, mask = stages.pack(Weights(*tensors), mask)
         planes, stash = stages.project(packed, pair, mask, first_row)
         contract = partial(products.contract, direction=options.direction)

@@ -1,5 +1,7 @@
 """The forward's stages, each of which also takes a slab of rows. Importing this needs Triton."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +25,20 @@ def forward_kernels(shape: config.Shape, eps: float, chosen: config.Config, devi
     return launcher.Forward(shape, eps, chosen, device, sides)
 
 
+def _contraction(
+    shape: config.Shape, direction: str, chosen: config.Config, device: torch.device
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    if not chosen.contraction:
+        return partial(products.contract, direction=direction)
+    from fusewright.trimul.hopper.launcher import Contraction
+
+    return Contraction(shape, direction, chosen, device)
+
+
 class Stages:
     """For pairs [batch, rows, N, C] of one shape, dtype and set of strides. `operators.configure` gives `chosen`.
 
+    A pair must be `in_place` before its weights are packed, since `project` does not wait to read it.
     Planes are [batch, H, rows, N], contiguous, and padded with zeros as in `config.Shape.planes`. In fp16 they are
     scaled by factors that depend on the weights, N and the whole mask, so slabs that share those fit together.
     """
@@ -34,6 +47,7 @@ class Stages:
         self.shape, self._options, self._stash = shape, options, chosen.stash
         self._packer = Packer(shape, options.inner, options.out_eps, chosen.overlap, device)
         self._kernels = forward_kernels(shape, options.eps, chosen, device, sides=2)
+        self._contract = _contraction(shape, options.direction, chosen, device)
 
     def pack(self, weights: Weights, mask: torch.Tensor | None) -> tuple[Packed, torch.Tensor | None]:
         """Takes the whole mask [batch, N, N], and gives it back as `project` needs it."""
@@ -51,7 +65,7 @@ class Stages:
             mask = mask.flatten(0, 1)[first_row:]
         planes = pair.new_empty((2, *self.shape.planes), dtype=self._options.inner)
         stash = self._new_output(pair) if self._stash else None
-        self._kernels.project(packed, in_place(pair), mask, planes.flatten(0, 1), stash, 0)
+        self._kernels.project(packed, pair, mask, planes.flatten(0, 1), stash, 0)
         return planes, stash
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, stash: torch.Tensor | None) -> torch.Tensor:
@@ -59,7 +73,7 @@ class Stages:
         if t.shape != self.shape.planes:
             raise ValueError(f"t has shape {list(t.shape)}; accepted: {list(self.shape.planes)}")
         out = self._new_output(pair) if stash is None else stash
-        self._kernels.finish(packed, in_place(pair), t.contiguous(), out)
+        self._kernels.finish(packed, pair, t.contiguous(), out)
         return out
 
     def forward(
@@ -69,6 +83,6 @@ class Stages:
         packed, mask = self.pack(weights, mask)
         planes, stash = self.project(packed, pair, mask)
         del mask
-        t = products.contract(planes[0], planes[1], options.direction)
+        t = self._contract(planes[0], planes[1])
         del planes
         return self.finish(packed, pair, t, stash), t if options.keep else t.new_empty(0)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fusewright.runtime.overlap import await_inputs
-from fusewright.trimul.packing import load_vector
+from fusewright.trimul.packing import load_norm
 
 ROWS, COLUMNS = tl.constexpr(128), tl.constexpr(8)
 
@@ -23,7 +23,7 @@ def _unfold_columns(weights, targets, d_matrix, d_vectors, block, OUTER: tl.cons
     NORM: tl.constexpr = 14 if OUTER else 12
     FOLDED: tl.constexpr = not (OUTER and W.hidden_gate)
     columns = block * COLUMNS + tl.arange(0, COLUMNS)
-    gain, shift = load_vector(weights[NORM], columns, WIDTH, 1.0), load_vector(weights[NORM + 1], columns, WIDTH, 0.0)
+    gain, shift, centres = load_norm(weights, columns, OUTER, W)
     d_gain, d_shift = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for matrix in tl.static_range(5 if OUTER else 0, 6 if OUTER else 5):
         for start in range(0, W.true_rows[matrix], ROWS):
@@ -35,15 +35,15 @@ def _unfold_columns(weights, targets, d_matrix, d_vectors, block, OUTER: tl.cons
             if FOLDED:
                 values = tl.load(weights[matrix] + places, inside, 0.0).to(tl.float32)
                 d_gain, d_shift = d_gain + d_values * values, d_shift + d_bias * values
-                d_values = d_values * gain[None, :] + d_bias * shift[None, :]
+                d_values = d_values * gain[None, :] + d_bias * (shift + gain * centres)[None, :]
             _store(targets[matrix], places, d_values, inside)
             _store(targets[6 + matrix], rows, d_bias, inside & (block == 0))
     if FOLDED:
         d_norm = tl.sum(d_gain, 0), tl.sum(d_shift, 0)
     else:
         d_norm = tl.load(d_vectors + W.norm_row + columns), tl.load(d_vectors + W.norm_row + PADDED + columns)
-    for part in tl.static_range(2):
-        _store(targets[NORM + part], columns, d_norm[part], columns < WIDTH)
+    _store(targets[NORM], columns, d_norm[0] + d_norm[1] * centres, columns < WIDTH)
+    _store(targets[NORM + 1], columns, d_norm[1], columns < WIDTH)
 
 
 @triton.jit

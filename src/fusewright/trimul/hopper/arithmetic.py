@@ -37,32 +37,58 @@ def _within(values, LEFT: gl.constexpr):
 
 
 @gluon.jit
-def start_moments(block, WIDTH: gl.constexpr):
-    """Moments are taken about the first block's mean, which is near enough to the whole one for a single pass."""
-    COUNT: gl.constexpr = min(WIDTH, block.shape[1])
-    origin = gl.sum(block.to(gl.float32), 1) * (1.0 / COUNT)
-    values = _within(block.to(gl.float32) - origin[:, None], WIDTH)
-    return origin, gl.zeros_like(origin), gl.sum(values * values, 1)
+def widen(values):
+    """To fp32. The compiler would spend three instructions on two bf16 values."""
+    if values.dtype == gl.bfloat16:
+        asm: gl.constexpr = "{ .reg .b32 low; shl.b32 low, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, low; }"
+        return gl.inline_asm_elementwise(asm, "=r,=r,r", [values], gl.float32, True, 2)
+    else:
+        return values.to(gl.float32)
+
+
+@gluon.jit
+def measure(blocks, eps, WIDTH: gl.constexpr):
+    """The mean of a tile that is all in registers, and 1 / deviation."""
+    STEP: gl.constexpr = blocks[0].shape[1]
+    total = gl.sum(widen(blocks[0]), 1)
+    for part in gl.static_range(1, len(blocks)):
+        total += gl.sum(widen(blocks[part]), 1)
+    mean, squares = total * (1.0 / WIDTH), gl.zeros_like(total)
+    for part in gl.static_range(len(blocks)):
+        values = _within(widen(blocks[part]) - mean[:, None], WIDTH - part * STEP)
+        squares += gl.sum(values * values, 1)
+    return mean, gl.rsqrt(squares * (1.0 / WIDTH) + eps)
+
+
+@gluon.jit
+def start_moments(block):
+    """Of a tile that passes through. They are taken about its first block's mean, which is near the whole one."""
+    origin = gl.sum(widen(block), 1) * (1.0 / block.shape[1])
+    values = widen(block) - origin[:, None]
+    return origin, gl.zeros_like(origin), pinned(gl.sum(values * values, 1))
 
 
 @gluon.jit
 def add_moments(moments, block, LEFT: gl.constexpr):
     """`LEFT` counts the channels from this block's first to the tile's last."""
     origin, total, squares = moments
-    values = _within(block.to(gl.float32) - origin[:, None], LEFT)
-    return origin, total + gl.sum(values, 1), squares + gl.sum(values * values, 1)
+    values = _within(widen(block) - origin[:, None], LEFT)
+    return origin, pinned(total + gl.sum(values, 1)), pinned(squares + gl.sum(values * values, 1))
 
 
 @gluon.jit
 def statistics_of(moments, eps, WIDTH: gl.constexpr):
-    """The origin, the mean's offset from it in deviations, and 1 / deviation."""
     origin, total, squares = moments
     offset = total * (1.0 / WIDTH)
-    reciprocal = gl.rsqrt(squares * (1.0 / WIDTH) - offset * offset + eps)
-    return origin, offset * reciprocal, reciprocal
+    return origin + offset, gl.rsqrt(squares * (1.0 / WIDTH) - offset * offset + eps)
 
 
 @gluon.jit
-def standardise(block, statistics, LEFT: gl.constexpr):
-    origin, offset, reciprocal = statistics
-    return _within((block.to(gl.float32) - origin[:, None]) * reciprocal[:, None] - offset[:, None], LEFT)
+def per_channel(vector, LAYOUT: gl.constexpr):
+    """A block's part of a vector."""
+    return gl.load(gl.multiple_of(vector, 16) + gl.arange(0, 64, gl.SliceLayout(0, LAYOUT)))[None, :]
+
+
+@gluon.jit
+def standardise(block, statistics, centres, LEFT: gl.constexpr):
+    return _within((widen(block) - statistics[0][:, None]) * statistics[1][:, None] - centres, LEFT)

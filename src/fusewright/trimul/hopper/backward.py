@@ -29,11 +29,11 @@ from fusewright.runtime.hopper import (
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import pinned, standardise, start_moments, statistics_of, tanh
+from fusewright.trimul.hopper.arithmetic import measure, pinned, standardise, tanh
 from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.traffic import BLOCK
 
-WIDTH = gl.constexpr(config.FUSED_BACKWARD_WIDTH)
+WIDTH = gl.constexpr(config.FUSED_WIDTH)
 BY_CHANNEL = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))  # [channels, pairs]
 BY_PAIR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [pairs, channels]
 WEIGHTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))
@@ -53,27 +53,32 @@ class Normed(NamedTuple):
     inbox: Any
     rows: Any
     reciprocals: Any
+    centres: Any
 
 
 @gluon.jit
 def _make_normed(source):
     rows = gl.allocate_shared_memory(gl.bfloat16, [1, BLOCK, WIDTH], tile_layout(128))
-    return Normed(traffic.make_inbox(source, 1), rows, gl.allocate_shared_memory(gl.float32, [BLOCK], plain_layout(1)))
+    reciprocals = gl.allocate_shared_memory(gl.float32, [BLOCK], plain_layout(1))
+    centres = gl.allocate_shared_memory(gl.float32, [1, WIDTH], plain_layout(1))
+    return Normed(traffic.make_inbox(source, 1), rows, reciprocals, centres)
 
 
 @gluon.jit
 def _normalise(normed, walk, lap, eps, PLANAR: gl.constexpr):
     """The barrier in `receive` also shows that the last tile's products have ended."""
     block = traffic.receive(normed.inbox, walk, lap, ROWS, 1, PLANAR, PLANAR)[0]
-    statistics = statistics_of(start_moments(block, WIDTH), eps, WIDTH)
-    normed.rows.index(0).store(standardise(block, statistics, WIDTH).to(gl.bfloat16))
-    normed.reciprocals.store(statistics[2])
+    statistics = measure((block,), eps, WIDTH)
+    centres = normed.centres.index(opaque_zero(lap + walk.first)).load(gl.SliceLayout(0, ROWS))[None, :]
+    normed.rows.index(0).store(standardise(block, statistics, centres, WIDTH).to(gl.bfloat16))
+    normed.reciprocals.store(statistics[1])
 
 
 @gluon.jit
-def _undo_norm(gradient, normed):
-    """The weights' rows are centred, so `gradient` has no mean to remove."""
-    rows = normed.rows.index(0).load(BY_PAIR).to(gl.float32)
+def _undo_norm(gradient, normed, zero):
+    """The weights' rows have a mean of 0, so `gradient` has no mean to remove."""
+    centres = normed.centres.index(zero).load(gl.SliceLayout(0, BY_PAIR))[None, :]
+    rows = normed.rows.index(zero).load(BY_PAIR).to(gl.float32) + centres
     slope = gl.sum(gradient * rows, 1) * (-1.0 / WIDTH)
     return (gradient + slope[:, None] * rows) * normed.reciprocals.load(gl.SliceLayout(1, BY_PAIR))[:, None]
 
@@ -94,8 +99,8 @@ def _store_sums(target, d_weights, d_bias):
 
 @gluon.jit(do_not_specialize=["masked", "length", "tiles", "padded_rows", "across"])
 def trimul_undo(
-    pair, upstream, t, d_t, carried, d_pair, value_weights, gate_weights, factors, value_bias, gate_bias, partials,
-    masked, length, tiles, padded_rows, across, eps, t_eps,
+    pair, upstream, t, d_t, carried, d_pair, value_weights, gate_weights, factors, value_bias, gate_bias, centres,
+    partials, masked, length, tiles, padded_rows, across, eps, t_eps,
 ):  # fmt: skip
     """With `t`, it undoes the last stage; otherwise one side of the first. `carried` is added to the pair's gradient.
 
@@ -126,6 +131,9 @@ def trimul_undo(
     copy_tile(gate_weights, [0, 0], loaded, weights.index(1))
     traffic.fill(gradients, walk, 1, not LAST)
     channels = gl.arange(0, WIDTH, gl.SliceLayout(1, BY_CHANNEL))
+    x.centres.index(0).store(gl.load(centres + channels))
+    if LAST:
+        u.centres.index(0).store(gl.load(centres + WIDTH + channels))
     d_bias = gl.zeros([WIDTH], gl.float32, gl.SliceLayout(1, BY_CHANNEL))
     d_gate_bias = d_bias
     d_weights, d_gate_weights = (
@@ -173,14 +181,14 @@ def trimul_undo(
         pending = warpgroup_mma(first, u.rows.index(zero), d_weights, is_async=True)
         pending_gate = warpgroup_mma(second, x.rows.index(zero), d_gate_weights, is_async=True)
         if LAST:
-            d_u = pinned(_undo_norm(warpgroup_mma_wait(2, deps=[d_u]), u).to(gl.bfloat16))
+            d_u = pinned(_undo_norm(warpgroup_mma_wait(2, deps=[d_u]), u, zero).to(gl.bfloat16))
             d_x = _start(second.permute((1, 0)), weights.index(zero + 1), BY_PAIR)  # no sooner, for want of registers
             d_weights, d_gate_weights = warpgroup_mma_wait(1, deps=[pending, pending_gate])
             barrier()  # both warpgroups have finished with `d_values`
             traffic.send(d_t, d_values, 0, d_u, tile, 0, True)
         else:
             request_mask(mask, walk, lap + 1)
-        d_x = _undo_norm(warpgroup_mma_wait(0 if LAST else 2, deps=[d_x]), x)
+        d_x = _undo_norm(warpgroup_mma_wait(0 if LAST else 2, deps=[d_x]), x, zero)
         if carried is not None:
             mbarrier.wait(landed, lap & 1)
             d_x += traffic.matrix(outbox, 0).load(BY_PAIR).to(gl.float32)

@@ -20,7 +20,7 @@ from fusewright.runtime.hopper import (
     reserve,
     tile_layout,
 )
-from fusewright.trimul.hopper.arithmetic import pinned
+from fusewright.trimul.hopper.arithmetic import per_channel, pinned
 from fusewright.trimul.hopper.traffic import BLOCK
 
 SUMS = gl.constexpr(product_layout(64))
@@ -30,7 +30,7 @@ OPERAND = gl.constexpr(gl.DotOperandLayout(0, product_layout(64), 2))
 @gluon.jit
 def make_feed(DTYPE: gl.constexpr, BLOCKS: gl.constexpr, SPEC: gl.constexpr):
     if SPEC.weight_slots == 0:
-        full, free = make_barriers(1, 1), ()
+        full, free = make_barriers(BLOCKS, 1), ()  # a product has that of its first block
     else:
         full, free = make_ring(SPEC.weight_slots // SPEC.weight_step, 1, 2)
     SLOTS: gl.constexpr = BLOCKS if SPEC.weight_slots == 0 else SPEC.weight_slots
@@ -46,29 +46,12 @@ def supply(feed, turn, source, row, DEPTH: gl.constexpr, STREAMED: gl.constexpr)
         if STREAMED:
             place = reserve(ring, (turn + first) // STEP)
             slot, full = place * STEP, ring.full.index(place)
-            mbarrier.expect(full, STEP * source.block_type.nbytes)
         else:
-            slot, full = turn, ring.full.index(0)
+            slot, full = turn, ring.full.index(turn)
+        mbarrier.expect(full, STEP * source.block_type.nbytes)
         for part in gl.static_range(STEP):
             copy_tile(source, [row, (first + part) * BLOCK], full, slots.index(slot + part))
     return turn + DEPTH
-
-
-@gluon.jit
-def expect_all(feed):
-    """Comes before weights that stay are supplied."""
-    BYTES: gl.constexpr = feed[0].shape[0] * 2 * BLOCK * BLOCK
-    mbarrier.expect(feed[1].index(0), BYTES)
-
-
-@gluon.jit
-def first_turn(feed, turn, STREAMED: gl.constexpr):
-    """Of a round, given the turn after the last round's."""
-    if STREAMED:
-        return turn
-    else:
-        mbarrier.wait(feed[1].index(0), 0)
-        return gl.to_tensor(0)
 
 
 @gluon.jit
@@ -79,6 +62,8 @@ def start_product(operands, feed, turn, STREAMED: gl.constexpr):
     sums, slot = gl.zeros([BLOCK, BLOCK], gl.float32, SUMS), turn
     if STREAMED:  # where a loop goes round the ring exactly, every slot's addresses would be hoisted out, and spilled
         turn = pinned(turn // STEP)
+    else:
+        mbarrier.wait(ring.full.index(turn), 0)
     for part in gl.static_range(len(operands)):
         if STREAMED and part % STEP == 0:
             place = acquire(ring, turn + part // STEP)
@@ -112,5 +97,16 @@ def as_operand(values, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def per_channel(vectors, first):
-    return gl.load(gl.multiple_of(vectors + first, 16) + gl.arange(0, BLOCK, gl.SliceLayout(0, SUMS)))[None, :]
+def load_bias(vectors, first, W: gl.constexpr):
+    if W.biased:
+        return per_channel(vectors + first, SUMS)
+    else:
+        return 0.0
+
+
+@gluon.jit
+def true_values(sums, unit, bias, W: gl.constexpr):
+    if W.biased:
+        return sums * unit + bias
+    else:
+        return sums

@@ -13,21 +13,20 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from fusewright.runtime.hopper import make_barriers
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import pinned, tanh
+from fusewright.trimul.hopper.arithmetic import per_channel, pinned, tanh
 from fusewright.trimul.hopper.feed import (
     SUMS,
     as_operand,
     end_product,
-    expect_all,
-    first_turn,
+    load_bias,
     make_feed,
-    per_channel,
     start_product,
     supply,
+    true_values,
 )
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK
-from fusewright.trimul.layout import GATE_UNIT, OUT_EPS, OUT_UNIT
+from fusewright.trimul.layout import GATE_UNIT, OUT_EPS, OUT_UNIT, TICKETS
 
 
 class Call(NamedTuple):
@@ -64,8 +63,8 @@ def supply_role(call, feed, W: gl.constexpr, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _gate(logits, unit, bias):
-    return 0.5 * tanh(logits * unit + bias) + 0.5
+def _gate(logits, unit, bias, W: gl.constexpr):
+    return 0.5 * tanh(true_values(logits, unit, bias, W)) + 0.5
 
 
 @gluon.jit
@@ -78,11 +77,11 @@ def _gate_hidden(call, feed, turn, source, t, unit, W: gl.constexpr, SPEC: gl.co
         else:
             logits, bias = (
                 start_product(source, feed, turn, STREAMED),
-                per_channel(call.vectors, W.gate_row + part * BLOCK),
+                load_bias(call.vectors, W.gate_row + part * BLOCK, W),
             )
-            gate, turn = _gate(end_product(logits, 0, STREAMED), unit, bias), turn + len(source)
-        gain = per_channel(call.vectors, W.norm_row + part * BLOCK)
-        shift = per_channel(call.vectors, W.norm_row + W.padded_hidden + part * BLOCK)
+            gate, turn = _gate(end_product(logits, 0, STREAMED), unit, bias, W), turn + len(source)
+        gain = per_channel(call.vectors + W.norm_row + part * BLOCK, SUMS)
+        shift = per_channel(call.vectors + W.norm_row + W.padded_hidden + part * BLOCK, SUMS)
         normed = gl.convert_layout(t[part], SUMS, assert_trivial=True).to(gl.float32) * gain + shift
         mixed += (as_operand(normed * gate, call.outer.dtype),)
     return mixed, turn
@@ -97,17 +96,19 @@ def finish_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.
     traffic.fill(sources, walk, SOURCE_BLOCKS, False)
     traffic.fill(planes, walk, W.padded_hidden // BLOCK, True)
     if GROUP == 0 and not STREAMED:
-        expect_all(feed)
         _supply_round(call, feed, gl.to_tensor(0), W, SPEC)
-    scalars, turn, sent = call.vectors + W.scalars, 0, 0
+    scalars, turn, sent, lap = call.vectors + W.scalars, 0, 0, 0
     gate_unit, unit, t_eps = gl.load(scalars + GATE_UNIT), gl.load(scalars + OUT_UNIT), gl.load(scalars + OUT_EPS)
-    for lap in range(walk.rounds):
+    centres, t_centres = call.vectors + W.centres, call.vectors + W.t_centres
+    while lap < walk.rounds:
+        if not STREAMED and SPEC.pair_slots <= SOURCE_BLOCKS and SPEC.plane_slots <= W.padded_hidden // BLOCK:
+            walk = traffic.claim(walk, lap, scalars + TICKETS)
         if SPEC.stash:
             x = traffic.receive(sources, walk, lap, SUMS, SOURCE_BLOCKS, False, False)
         else:
-            x = receive_operands(sources, walk, lap, call.eps, W.dim, False, call.outer.dtype, 0)
-        t = receive_operands(planes, walk, lap, t_eps, W.hidden, True, call.outer.dtype, SOURCE_BLOCKS)
-        tile, turn = traffic.tile_at(walk, lap), first_turn(feed, turn, STREAMED)
+            x = receive_operands(sources, walk, lap, centres, call.eps, W.dim, False, call.outer.dtype, 0)
+        t = receive_operands(planes, walk, lap, t_centres, t_eps, W.hidden, True, call.outer.dtype, SOURCE_BLOCKS)
+        tile, turn, lap = traffic.tile_at(walk, lap), turn if STREAMED else gl.to_tensor(0), lap + 1
         if W.hidden_gate:
             t, turn = _gate_hidden(call, feed, turn, x, t, gate_unit, W, SPEC)
         for channel in range(0, W.padded_dim, BLOCK):
@@ -115,15 +116,15 @@ def finish_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl.
                 slot = traffic.free_slot(outbox, sent)
                 traffic.fetch(call.source, tile, channel, landed.index(0), outbox.index(slot), True, False)
             if not W.hidden_gate:
-                gate_bias = per_channel(call.vectors, channel + W.gate_row)
+                gate_bias = load_bias(call.vectors, channel + W.gate_row, W)
                 logits, turn = start_product(x, feed, turn, STREAMED), turn + len(x)
                 if STREAMED:  # wide tiles leave no registers for the bias of one product during the next
-                    gate = pinned(_gate(logits, gate_unit, gate_bias))
+                    gate = pinned(_gate(logits, gate_unit, gate_bias, W))
             values, turn = start_product(t, feed, turn, STREAMED), turn + len(t)
-            bias = per_channel(call.vectors, channel + W.outer_row)
+            bias = load_bias(call.vectors, channel + W.outer_row, W)
             if not W.hidden_gate and not STREAMED:
-                gate = _gate(end_product(logits, len(t), STREAMED), gate_unit, gate_bias)
-            values = end_product(values, 0, STREAMED) * unit + bias
+                gate = _gate(end_product(logits, len(t), STREAMED), gate_unit, gate_bias, W)
+            values = true_values(end_product(values, 0, STREAMED), unit, bias, W)
             if not W.hidden_gate:
                 values *= gate
             if SPEC.residual:

@@ -11,32 +11,33 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fusewright.runtime.launch import Launch
 from fusewright.trimul import config
 from fusewright.trimul.config import BLOCK
-from fusewright.trimul.config import FUSED_BACKWARD_WIDTH as WIDTH
-from fusewright.trimul.hopper import backward, finish, project, sums
+from fusewright.trimul.config import FUSED_WIDTH as WIDTH
+from fusewright.trimul.hopper import backward, contraction, finish, lockstep, project, sums
 from fusewright.trimul.hopper.roles import Spec
 from fusewright.trimul.layout import Packed, Widths, in_place, steps
 
+LOCKSTEP_REGISTERS = 216  # which leaves room for the next call's packing to start up
 TILE_LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
 WEIGHT_LAYOUT, MASK_LAYOUT = gl.NVMMASharedLayout(128, 16), gl.NVMMASharedLayout(0, 32, rank=1)
 
 
-def _pairs(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
-    box = [1, 1, BLOCK, channels]
+def _pairs(tensor: torch.Tensor, channels: int = BLOCK, pairs: int = BLOCK) -> Any:
+    box = [1, 1, pairs, channels]
     return TensorDescriptor(tensor, list(tensor.shape), [*steps(tensor), 1], box, TILE_LAYOUTS[tensor.itemsize])
 
 
-def _planes(tensor: torch.Tensor, channels: int = BLOCK) -> Any:
+def _planes(tensor: torch.Tensor, channels: int = BLOCK, pairs: int = BLOCK) -> Any:
     (batch, hidden, rows, length), (batch_step, channel_step, row_step) = tensor.shape, steps(tensor)
     strides = [batch_step, row_step, channel_step, 1]
-    return TensorDescriptor(tensor, [batch, rows, hidden, length], strides, [1, 1, channels, BLOCK], TILE_LAYOUTS[2])
+    return TensorDescriptor(tensor, [batch, rows, hidden, length], strides, [1, 1, channels, pairs], TILE_LAYOUTS[2])
 
 
 def _weights(matrix: torch.Tensor, side: int = BLOCK) -> Any:
     return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], [side, side], WEIGHT_LAYOUT)
 
 
-def _walk(shape: config.Shape, rows: int) -> tuple[int, int, int]:
-    across = config.blocks(shape.length)
+def _walk(shape: config.Shape, rows: int, pairs: int = BLOCK) -> tuple[int, int, int]:
+    across = config.blocks(shape.length, pairs)
     return shape.batch * rows * across, rows, across
 
 
@@ -60,7 +61,16 @@ class Forward:
         self._hidden, self._stash = shape.hidden, chosen.stash
         sizes = shape.batch, shape.rows, shape.length
         self._project = bind(project.trimul_project, chosen.project, shape.planes[2], sizes, sides, chosen.stash, False)
-        self._finish = bind(finish.trimul_finish, chosen.finish, shape.rows, (), 0, chosen.stash, shape.residual)
+        if isinstance(chosen.finish, config.Lockstep):
+            walk = _walk(shape, shape.rows, config.LOCKSTEP_PAIRS)
+            grid = (min(walk[0], chosen.multiprocessors),)
+            fixed = eps, Widths.of(shape).wrapped(), gl.constexpr(shape.residual)
+            options = dict(num_warps=8, maxnreg=LOCKSTEP_REGISTERS, launch_pdl=True)
+            self._finish = Launch(lockstep.trimul_finish_lockstep, device, grid, *walk, *fixed, **options)
+            self._box = WIDTH, config.LOCKSTEP_PAIRS
+        else:
+            self._finish = bind(finish.trimul_finish, chosen.finish, shape.rows, (), 0, chosen.stash, shape.residual)
+            self._box = BLOCK, BLOCK
 
     def _stashed(self, out: torch.Tensor, packed: Packed) -> Any:
         return _pairs(out.view(packed.inner.dtype)[..., : self._hidden])
@@ -81,8 +91,24 @@ class Forward:
         )
 
     def finish(self, packed: Packed, pair: torch.Tensor, t: torch.Tensor, out: torch.Tensor) -> None:
-        source = self._stashed(out, packed) if self._stash else _pairs(pair)
-        self._finish(source, _planes(t), _pairs(out), _weights(packed.inner), _weights(packed.outer), packed.vectors)
+        source = self._stashed(out, packed) if self._stash else _pairs(pair, *self._box)
+        matrices = _weights(packed.inner, self._box[0]), _weights(packed.outer, self._box[0])
+        self._finish(source, _planes(t, *self._box), _pairs(out, *self._box), *matrices, packed.vectors)
+
+
+class Contraction:
+    def __init__(self, shape: config.Shape, direction: str, chosen: config.Config, device: torch.device) -> None:
+        rows, columns, incoming = config.CONTRACTION_ROWS, chosen.contraction, direction == "incoming"
+        walk, depth = _walk(shape, shape.hidden, rows), config.blocks(shape.length)
+        operands = [(side, BLOCK) if incoming else (BLOCK, side) for side in (rows, columns)]
+        grid, self._boxes = (min(walk[0], chosen.multiprocessors),), [*operands, (columns, rows)]
+        kernel = contraction.trimul_contract
+        self._launch = Launch(kernel, device, grid, *walk, depth, gl.constexpr(incoming), num_warps=8, launch_pdl=True)
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        t = torch.empty_like(a)
+        self._launch(*(_pairs(planes, *box) for planes, box in zip((a, b, t), self._boxes, strict=True)))
+        return t
 
 
 class FusedPasses:
@@ -120,7 +146,7 @@ class FusedPasses:
         fits = spare is not None and spare.nbytes >= 4 * count
         partials = spare.view(torch.float32) if spare is not None and fits else packed.vectors.new_empty(count)
         maps = *maps, *(_weights(matrix, WIDTH) for matrix in matrices), _mask(mask, packed)
-        launch(*maps, *biases, partials, int(mask is not None))
+        launch(*maps, *biases, packed.vectors[self._widths.centres :], partials, int(mask is not None))
         self._add(partials, *self._parts(d_packed, rows))
 
     def undo_finish(

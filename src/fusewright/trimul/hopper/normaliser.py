@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from fusewright.runtime.hopper import Ring, acquire, make_ring, publish, release, reserve, tile_layout
 from fusewright.trimul.hopper import traffic
-from fusewright.trimul.hopper.arithmetic import add_moments, standardise, start_moments, statistics_of
+from fusewright.trimul.hopper.arithmetic import measure, per_channel, standardise
 from fusewright.trimul.hopper.feed import OPERAND
 from fusewright.trimul.hopper.traffic import BLOCK
 
@@ -70,14 +70,12 @@ def normalise_role(call, handover, W: gl.constexpr, SPEC: gl.constexpr):
                 prefetch_pairs(call, tile, first + LEAD, STRIP, W.dim)
             else:
                 prefetch_pairs(call, upcoming, first + LEAD - BLOCK, STRIP, W.dim)
-            moments = start_moments(blocks[0], W.dim)
-            for part in gl.static_range(1, len(blocks)):
-                moments = add_moments(moments, blocks[part], W.dim - part * BLOCK)
-            statistics = statistics_of(moments, call.eps, W.dim)
+            statistics = measure(blocks, call.eps, W.dim)
             if first == 0:
                 slot = reserve(ring, turn)
             for part in gl.static_range(len(blocks)):
-                values = standardise(blocks[part], statistics, W.dim - part * BLOCK)
+                centres = per_channel(call.vectors + W.centres + part * BLOCK, blocks[part].type.layout)
+                values = standardise(blocks[part], statistics, centres, W.dim - part * BLOCK)
                 slots.index(slot * len(blocks) + part).slice(first, STRIP).store(values.to(slots.dtype))
         publish(ring, slot)
 

@@ -12,25 +12,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from fusewright.runtime.hopper import barrier
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul.hopper import traffic
 from fusewright.trimul.hopper.arithmetic import pinned, tanh
 from fusewright.trimul.hopper.feed import (
     SUMS,
     end_product,
-    expect_all,
-    first_turn,
+    load_bias,
     make_feed,
-    per_channel,
     start_product,
     supply,
+    true_values,
 )
 from fusewright.trimul.hopper.masks import make_mask, read_mask, request_mask
 from fusewright.trimul.hopper.normaliser import make_handover, normalise_role, prefetch_pairs, take_operands
 from fusewright.trimul.hopper.roles import receive_operands, start_roles
 from fusewright.trimul.hopper.traffic import BLOCK
-from fusewright.trimul.layout import A_GATE_UNIT, GATE_UNIT, Tile
+from fusewright.trimul.layout import A_GATE_UNIT, GATE_UNIT, TICKETS, Tile
 
 
 class Call(NamedTuple):
@@ -78,44 +76,48 @@ def project_role(call, feed, own, GROUP: gl.constexpr, W: gl.constexpr, SPEC: gl
     inbox, outbox, mask = own
     walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, GROUP, SPEC.groups, STREAMED)
     if SPEC.pair_slots > 0:
-        traffic.fill(inbox, walk, DEPTH, False)
+        traffic.fill(inbox, walk, DEPTH, False)  # the pair was complete before the weights' packing began
+        await_inputs(True)
+        admit_next_kernel(True)
     request_mask(mask, walk, gl.to_tensor(0))
     if GROUP == 0 and not STREAMED:
-        expect_all(feed)
         _supply_round(call, feed, gl.to_tensor(0), W, SPEC)
-    scalars, turn, sent = call.vectors + W.scalars, 0, 0
-    for lap in range(walk.rounds):
+    scalars, turn, sent, lap = call.vectors + W.scalars, 0, 0, 0
+    while lap < walk.rounds:
+        if not STREAMED and SPEC.pair_slots <= DEPTH:
+            walk = traffic.claim(walk, lap, scalars + TICKETS)
         tile, factors = traffic.tile_at(walk, lap), read_mask(mask, lap, gl.SliceLayout(1, SUMS))
         inside = (tile.column + gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS)) < call.length) & (tile.row < call.rows)
         factors = gl.where(inside, 0.5 * factors, 0.0)[:, None]
         if SPEC.pair_slots > 0:
-            x = receive_operands(inbox, walk, lap, call.eps, W.dim, False, call.inner.dtype, 0)
+            centres = call.vectors + W.centres
+            x = receive_operands(inbox, walk, lap, centres, call.eps, W.dim, False, call.inner.dtype, 0)
         else:
             x = take_operands(inbox, lap, GROUP)
         request_mask(mask, walk, lap + 1)
-        turn = first_turn(feed, turn, STREAMED)
+        turn, lap = turn if STREAMED else gl.to_tensor(0), lap + 1
         for side in range(SPEC.sides):
             unit = gl.load(scalars + A_GATE_UNIT + call.first_side + side)
             target = Tile(tile.batch + side * call.batch, tile.row, tile.column)
             for channel in range(0, W.padded_hidden, BLOCK):
                 row = (call.first_side + side) * (2 * W.padded_hidden) + channel
-                gate_bias = per_channel(call.vectors, row + W.padded_hidden)
+                gate_bias = load_bias(call.vectors, row + W.padded_hidden, W)
                 if STREAMED:  # wide tiles leave no registers for the bias of one product during the next
-                    gate = pinned(tanh(start_product(x, feed, turn, True) * unit + gate_bias))
-                    values, bias = start_product(x, feed, turn + DEPTH, True), per_channel(call.vectors, row)
+                    gate = pinned(tanh(true_values(start_product(x, feed, turn, True), unit, gate_bias, W)))
+                    values, bias = start_product(x, feed, turn + DEPTH, True), load_bias(call.vectors, row, W)
                 else:
-                    bias = per_channel(call.vectors, row)
-                    barrier()  # keeps those loads ahead of the products
+                    bias = load_bias(call.vectors, row, W)
                     logits, values = start_product(x, feed, turn, False), start_product(x, feed, turn + DEPTH, False)
-                    gate = tanh(end_product(logits, DEPTH, False) * unit + gate_bias)
-                values = (end_product(values, 0, STREAMED) + bias) * factors
+                    gate = tanh(true_values(end_product(logits, DEPTH, False), unit, gate_bias, W))
+                values = true_values(end_product(values, 0, STREAMED), 1.0, bias, W) * factors
                 slot = traffic.free_slot(outbox, sent)
                 traffic.send(call.planes, outbox, slot, values * gate + values, target, channel, True)
                 turn, sent = turn + 2 * DEPTH, sent + 1
         if SPEC.stash:
             for channel in range(0, W.padded_hidden, BLOCK):
-                unit, gate_bias = gl.load(scalars + GATE_UNIT), per_channel(call.vectors, channel + W.gate_row)
-                gate = tanh(end_product(start_product(x, feed, turn, STREAMED), 0, STREAMED) * unit + gate_bias)
+                unit, gate_bias = gl.load(scalars + GATE_UNIT), load_bias(call.vectors, channel + W.gate_row, W)
+                logits = end_product(start_product(x, feed, turn, STREAMED), 0, STREAMED)
+                gate = tanh(true_values(logits, unit, gate_bias, W))
                 slot = traffic.free_slot(outbox, sent)
                 traffic.send(call.stash, outbox, slot, 0.5 * gate + 0.5, tile, channel, False)
                 turn, sent = turn + DEPTH, sent + 1
@@ -132,9 +134,6 @@ def trimul_project(
         planes, stash, inner, vectors, pair_start, (batch_step, row_step, pair_step), first_side, batch, rows, length,
         tiles, padded_rows, across, eps,
     )  # fmt: skip
-    for group in gl.static_range(SPEC.groups):
-        walk = traffic.plan_walk(tiles, padded_rows, across, group, SPEC.groups, False)
-        prefetch_pairs(call, traffic.tile_at(walk, 0), 0, BLOCK, W.dim)
     BLOCKS: gl.constexpr = (2 * SPEC.sides + SPEC.stash) * (W.padded_hidden // BLOCK) * (W.padded_dim // BLOCK)
     feed, own = make_feed(inner.dtype, BLOCKS, SPEC), ()
     if SPEC.pair_slots == 0:
@@ -143,11 +142,14 @@ def trimul_project(
         if SPEC.pair_slots > 0:
             inbox = traffic.make_inbox(pair, SPEC.pair_slots)
         own += ((inbox, traffic.allocate(planes, SPEC.out_slots), make_mask(mask, masked, length)),)
-    await_inputs(True)
-    admit_next_kernel(True)
     if SPEC.pair_slots > 0:
         start_roles(project_role, supply_role, call, feed, own, W, SPEC)
     else:
+        for group in gl.static_range(2):
+            walk = traffic.plan_walk(tiles, padded_rows, across, group, 2, False)
+            prefetch_pairs(call, traffic.tile_at(walk, 0), 0, BLOCK, W.dim)
+        await_inputs(True)
+        admit_next_kernel(True)
         gl.warp_specialize(
             [
                 (project_role, (call, feed, own[0], 0, W, SPEC)),

@@ -6,7 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fusewright.runtime.hopper import barrier
-from fusewright.trimul.hopper.arithmetic import add_moments, pinned, standardise, start_moments, statistics_of
+from fusewright.trimul.hopper.arithmetic import (
+    add_moments,
+    measure,
+    per_channel,
+    standardise,
+    start_moments,
+    statistics_of,
+)
 from fusewright.trimul.hopper.feed import SUMS, as_operand
 from fusewright.trimul.hopper.traffic import BLOCK, await_block, read_block, refill
 
@@ -32,8 +39,9 @@ class Spec(NamedTuple):
 
 @gluon.jit
 def receive_operands(
-    inbox, walk, lap, eps, WIDTH: gl.constexpr, PLANAR: gl.constexpr, DTYPE: gl.constexpr, LIVE_BLOCKS: gl.constexpr
-):
+    inbox, walk, lap, centres, eps, WIDTH: gl.constexpr, PLANAR: gl.constexpr, DTYPE: gl.constexpr,
+    LIVE_BLOCKS: gl.constexpr,
+):  # fmt: skip
     """A standardised tile. If registers cannot hold it in fp32 beside `LIVE_BLOCKS`, its end is read twice."""
     BLOCKS: gl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     SLOTS: gl.constexpr = inbox[1].shape[0]
@@ -45,20 +53,19 @@ def receive_operands(
         blocks += (read_block(inbox, lap, item, BLOCKS, SUMS, PLANAR),)
         if item < KEPT and ((item + 1) % SLOTS == 0 or item + 1 == BLOCKS):
             refill(inbox, walk, lap, item - item % SLOTS, item + 1, BLOCKS, PLANAR)
-        if item == 0:
-            moments = start_moments(blocks[0], WIDTH)
-        else:
+        if KEPT < BLOCKS and item == 0:
+            moments = start_moments(blocks[0])
+        elif KEPT < BLOCKS:
             moments = add_moments(moments, blocks[item], WIDTH - item * BLOCK)
-        if KEPT < BLOCKS:
-            moments = moments[0], pinned(moments[1]), pinned(moments[2])
-    statistics = statistics_of(moments, eps, WIDTH)
+    statistics = statistics_of(moments, eps, WIDTH) if KEPT < BLOCKS else measure(blocks, eps, WIDTH)
     for part in gl.static_range(BLOCKS):
         if part < KEPT:
             block = blocks[part]
         else:
             barrier()  # keeps the compiler from reusing the first reading
             block = read_block(inbox, lap, part, BLOCKS, SUMS, PLANAR)
-        operands += (as_operand(standardise(block, statistics, WIDTH - part * BLOCK), DTYPE),)
+        block = standardise(block, statistics, per_channel(centres + part * BLOCK, SUMS), WIDTH - part * BLOCK)
+        operands += (as_operand(block, DTYPE),)
     if KEPT < BLOCKS:
         refill(inbox, walk, lap, KEPT, BLOCKS, BLOCKS, PLANAR)
     return operands

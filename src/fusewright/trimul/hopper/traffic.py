@@ -16,6 +16,7 @@ from fusewright.trimul import config
 from fusewright.trimul.layout import Tile, locate
 
 BLOCK = gl.constexpr(config.BLOCK)
+LONG_WALK = gl.constexpr(8)  # rounds
 
 
 class Walk(NamedTuple):
@@ -27,28 +28,51 @@ class Walk(NamedTuple):
     tiles: Any
     rows: Any
     across: Any
+    takers: Any
+    pairs: Any  # in a tile
 
 
 @gluon.jit
-def plan_walk(tiles, rows, across, GROUP: gl.constexpr, GROUPS: gl.constexpr, TOGETHER: gl.constexpr):
+def plan_walk(tiles, rows, across, GROUP: gl.constexpr, GROUPS: gl.constexpr, TOGETHER: gl.constexpr, pairs=BLOCK):
     """Warpgroups that go `TOGETHER` have as many rounds as the first of them."""
     leader, step = gl.program_id(0) * GROUPS, gl.num_programs(0) * GROUPS
     rounds = (tiles - leader - (0 if TOGETHER else GROUP) + step - 1) // step
-    return Walk(leader + GROUP, step, rounds, tiles, rows, across)
+    return Walk(leader + GROUP, step, rounds, tiles, rows, across, step, gl.to_tensor(pairs))
+
+
+@gluon.jit
+def claim(walk, lap, tickets):
+    """The walk, with the first tile that nobody has as the one after round `lap`'s.
+
+    In a long walk by fixed steps the warpgroups drift apart, and memory no longer sees their tiles as neighbours.
+    No inbox may ask for tiles more than a round ahead.
+    """
+    tickets, number = tickets.to(gl.pointer_type(gl.int32)), walk.first + lap * walk.step
+    upcoming = number + walk.takers
+    if walk.tiles >= LONG_WALK * walk.takers:
+        ticket = gl.atomic_add(tickets, 1, sem="relaxed")
+        gl.store(tickets, 0, ticket == walk.tiles - 1)  # each tile draws one
+        upcoming = ticket + walk.takers
+    step, rounds = upcoming - number, lap + 1 + (upcoming < walk.tiles).to(gl.int32)
+    return Walk(number - lap * step, step, rounds, walk.tiles, walk.rows, walk.across, walk.takers, walk.pairs)
+
+
+@gluon.jit
+def _numbered(walk, number):
+    """A tile past the last lies outside every map."""
+    tile = locate(number, walk.rows, walk.across, 1)
+    return Tile(tile.batch, gl.where(number < walk.tiles, tile.row, walk.rows), tile.column * walk.pairs)
 
 
 @gluon.jit
 def tile_at(walk, lap):
-    """A tile past the last lies outside every map."""
-    number = walk.first + lap * walk.step
-    tile = locate(number, walk.rows, walk.across, BLOCK)
-    return Tile(tile.batch, gl.where(number < walk.tiles, tile.row, walk.rows), tile.column)
+    return _numbered(walk, walk.first + lap * walk.step)
 
 
 @gluon.jit
 def shared_tile(walk, turn):
     """For the first of two warpgroups' walk: its tile in even turns, and the second's in odd ones."""
-    return tile_at(Walk(walk.first + (turn & 1), walk.step, walk.rounds, walk.tiles, walk.rows, walk.across), turn >> 1)
+    return _numbered(walk, walk.first + (turn & 1) + (turn >> 1) * walk.step)
 
 
 @gluon.jit
@@ -136,7 +160,7 @@ def receive(inbox, walk, lap, LAYOUT: gl.constexpr, BLOCKS: gl.constexpr, PLANAR
 
 @gluon.jit
 def free_slot(outbox, sent):
-    """Of an outbox of one slot or two. With two, the last `send` has waited for it."""
+    """Of an outbox of one or two slots. With two, the last `send` has waited for it."""
     if outbox.shape[0] == 1:
         tma.store_wait(0)
         barrier()

@@ -28,19 +28,24 @@ def _read(matrix, lines, channels, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _read_standard(normed, centres, lines, channels, WIDTH: tl.constexpr):
+    return _read(normed, lines, channels, WIDTH) + tl.load(centres + channels)[None, :]
+
+
+@triton.jit
 def _write(matrix, lines, channels, values, WIDTH: tl.constexpr):
     tl.store(matrix + lines[:, None] * WIDTH + channels[None, :], values.to(matrix.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def trimul_standardise(
-    source, normed, reciprocals, first, rows, length, padded_rows, padded_length, across, eps,
+    source, normed, reciprocals, centres, first, rows, length, padded_rows, padded_length, across, eps,
     WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     """Without `reciprocals`, it only copies."""
     _, pairs, lines = _find(first, rows, length, padded_rows, padded_length, across, source)
     if reciprocals is not None:
-        statistics = views.moments(source, pairs, eps, WIDTH, STEP)
+        statistics = views.moments(source, pairs, centres, eps, WIDTH, STEP)
         tl.store(reciprocals + lines, statistics[1])
     for start in range(0, PADDED, STEP):
         channels = start + tl.arange(0, STEP)
@@ -103,7 +108,7 @@ def trimul_undo_hidden_gate(normed, logits, d_mixed, norm, gate_biases, sums, PA
 
 @triton.jit(do_not_specialize=_SIZES)
 def trimul_undo_norm(
-    d_normed, normed, reciprocals, carried, target, first, rows, length, padded_rows, padded_length, across,
+    d_normed, normed, reciprocals, centres, carried, target, first, rows, length, padded_rows, padded_length, across,
     WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     """target = the gradient of the norm's input, plus `carried` if that is given. The two may be one tensor."""
@@ -112,13 +117,13 @@ def trimul_undo_norm(
     for start in range(0, PADDED, STEP):
         channels = start + tl.arange(0, STEP)
         gradient = _read(d_normed, lines, channels, PADDED)
-        total, along = total + gradient, along + gradient * _read(normed, lines, channels, PADDED)
+        total, along = total + gradient, along + gradient * _read_standard(normed, centres, lines, channels, PADDED)
     mean, slope = tl.sum(total, 1)[:, None] / WIDTH, tl.sum(along, 1)[:, None] / WIDTH
     reciprocal = tl.load(reciprocals + lines)[:, None]
     for start in range(0, PADDED, STEP):
         channels = start + tl.arange(0, STEP)
-        values = _read(d_normed, lines, channels, PADDED) - mean - slope * _read(normed, lines, channels, PADDED)
-        values *= reciprocal
+        standard = _read_standard(normed, centres, lines, channels, PADDED)
+        values = (_read(d_normed, lines, channels, PADDED) - mean - slope * standard) * reciprocal
         if carried is not None:
             values += views.load(carried, pairs, channels, WIDTH)
             tl.debug_barrier()

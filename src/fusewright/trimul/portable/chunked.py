@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
 class Normed(NamedTuple):
     rows: torch.Tensor
     reciprocals: torch.Tensor
+    centres: torch.Tensor
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -59,11 +60,14 @@ class ChunkedPasses:
         widths = self._widths
         return (widths.hidden, widths.padded_hidden) if name == "t" else (widths.dim, widths.padded_dim)
 
-    def _standardise(self, name: str, chunk: Chunk, source: views.View, rows: torch.Tensor | None = None) -> Normed:
+    def _standardise(
+        self, name: str, chunk: Chunk, packed: Packed, source: views.View, rows: torch.Tensor | None = None
+    ) -> Normed:
         eps = self._options.out_eps if name == "t" else self._options.eps
         count, width = chunk.tiles * PAIRS, self._width(name)
         rows = self._scratch(count, width[1]) if rows is None else rows
-        normed = Normed(rows, self._scratch(count, dtype=torch.float32))
+        centres = packed.vectors[self._widths.t_centres if name == "t" else self._widths.centres :]
+        normed = Normed(rows, self._scratch(count, dtype=torch.float32), centres)
         self._run(name, backward.trimul_standardise, chunk, source, *normed, chunk.first, *self._sizes, eps, *width)
         return normed
 
@@ -86,7 +90,7 @@ class ChunkedPasses:
         self, chunk: Chunk, packed: Packed, x: Normed, t: views.View, d_out: views.View, d_packed: Packed
     ) -> tuple[Normed, torch.Tensor, torch.Tensor]:
         """Gives standardised t, its gradient, and that of the gate's logits."""
-        widths, normed = self._widths, self._standardise("t", chunk, t)
+        widths, normed = self._widths, self._standardise("t", chunk, packed, t)
         both = self._scratch(len(x.rows), 2 * widths.padded_dim)
         values, logits = both.chunk(2, dim=1)
         multiply(normed.rows, packed.outer.T, values)
@@ -102,8 +106,8 @@ class ChunkedPasses:
     ) -> tuple[Normed, torch.Tensor, torch.Tensor]:
         widths, width = self._widths, self._widths.padded_hidden
         standard, mixed = self._scratch(2, len(x.rows), width)
-        normed, d_rows = self._standardise("t", chunk, t, standard), torch.empty_like(x.rows)
-        arguments = d_out, d_rows, None, chunk.first, *self._sizes, 0.0, *self._width("out")
+        normed, d_rows = self._standardise("t", chunk, packed, t, standard), torch.empty_like(x.rows)
+        arguments = d_out, d_rows, None, None, chunk.first, *self._sizes, 0.0, *self._width("out")
         self._run("copy", backward.trimul_standardise, chunk, *arguments)
         logits, d_mixed = _product(x.rows, packed.inner[widths.gate_row :].T), _product(d_rows, packed.outer)
         sums = self._scratch(chunk.tiles, 3 * width, dtype=torch.float32)
@@ -130,7 +134,7 @@ class ChunkedPasses:
         undo_gate = self._undo_hidden_gate if self._widths.hidden_gate else self._undo_output_gate
         gate, upstream = slice(self._widths.gate_row, None), views.of_pair(d_out)
         for chunk in self._chunks():
-            x = self._standardise("pair", chunk, views.of_pair(pair))
+            x = self._standardise("pair", chunk, packed, views.of_pair(pair))
             normed, d_normed, d_logits = undo_gate(chunk, packed, x, views.of_planes(t), upstream, d_packed)
             self._undo_norm("t", chunk, d_normed, normed, None, views.of_planes(d_t))
             del normed, d_normed
@@ -153,7 +157,7 @@ class ChunkedPasses:
         width, total = self._widths.padded_hidden, views.of_pair(d_pair)
         own = slice(2 * side * width, 2 * (side + 1) * width)
         for chunk in self._chunks():
-            x = self._standardise("pair", chunk, views.of_pair(pair))
+            x = self._standardise("pair", chunk, packed, views.of_pair(pair))
             both, biases = _product(x.rows, packed.inner[own].T), packed.vectors[own].chunk(2)
             d_packed.vectors[own] += self._undo_gate("t", chunk, views.of_planes(d_side), mask, both, *biases)
             _add_weight_gradient(d_packed.inner[own], both, x.rows)

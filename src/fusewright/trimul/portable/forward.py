@@ -39,7 +39,8 @@ def trimul_project(
     await_inputs(OVERLAP)
     tile = locate(tl.program_id(0), tl.cast(padded_rows, tl.int32), across, PAIRS)
     pairs, padded = views.pairs_of(tile, rows, length, PAIRS), views.pairs_of(tile, padded_rows, padded_length, PAIRS)
-    statistics, factors = views.moments(pair, pairs, eps, W.dim, DEPTH), views.load_mask(mask, pairs, length)
+    statistics = views.moments(pair, pairs, packed.vectors + W.centres, eps, W.dim, DEPTH)
+    factors = views.load_mask(mask, pairs, length)
     for first in range(0, SIDES * W.padded_hidden, CHANNELS):
         side = tl.cast(first, tl.int32) // W.padded_hidden
         channels = tl.arange(0, CHANNELS) + first - side * W.padded_hidden
@@ -67,8 +68,8 @@ def trimul_finish(
     tile = locate(tl.program_id(0), rows, across, PAIRS)
     pairs, padded = views.pairs_of(tile, rows, length, PAIRS), views.pairs_of(tile, rows, padded_length, PAIRS)
     inner, outer, vectors, scalars = packed.inner, packed.outer, packed.vectors, packed.vectors + W.scalars
-    statistics = views.moments(pair, pairs, eps, W.dim, DEPTH)
-    t_statistics = views.moments(t, padded, tl.load(scalars + OUT_EPS), W.hidden, DEPTH)
+    statistics = views.moments(pair, pairs, vectors + W.centres, eps, W.dim, DEPTH)
+    t_statistics = views.moments(t, padded, vectors + W.t_centres, tl.load(scalars + OUT_EPS), W.hidden, DEPTH)
 
     mixed = ()
     if W.hidden_gate:

@@ -77,8 +77,8 @@ def load_mask(mask, pairs, length):
 
 
 @triton.jit
-def moments(view, pairs, eps, WIDTH: tl.constexpr, STEP: tl.constexpr):
-    """The mean of each pair's channels, and the reciprocal of their deviation."""
+def moments(view, pairs, centres, eps, WIDTH: tl.constexpr, STEP: tl.constexpr):
+    """For `load_standardised`: the mean of each pair's channels, the reciprocal of their deviation, and `centres`."""
     sums = tl.zeros([pairs.columns.shape[0], STEP], tl.float32)
     for start in range(0, WIDTH, STEP):
         sums += load(view, pairs, start + tl.arange(0, STEP), WIDTH)
@@ -87,10 +87,10 @@ def moments(view, pairs, eps, WIDTH: tl.constexpr, STEP: tl.constexpr):
         channels = start + tl.arange(0, STEP)
         centred = tl.where((channels < WIDTH)[None, :], load(view, pairs, channels, WIDTH) - mean[:, None], 0.0)
         squares += centred * centred
-    return mean, tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)
+    return mean, tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps), centres
 
 
 @triton.jit
 def load_standardised(view, pairs, channels, statistics, WIDTH: tl.constexpr):
     values = (load(view, pairs, channels, WIDTH) - statistics[0][:, None]) * statistics[1][:, None]
-    return tl.where((channels < WIDTH)[None, :], values, 0.0)
+    return tl.where((channels < WIDTH)[None, :], values - tl.load(statistics[2] + channels)[None, :], 0.0)

@@ -1,5 +1,6 @@
 """The update and its gradients on small inputs with outliers, with NaN around the pair, and GPU MODE's own tests."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,6 +24,13 @@ def _has_hopper_kernel(dim: int, hidden: int, precision: str = "half") -> bool:
     )
 
 
+def _whitening(weights: Weights, pair: torch.Tensor) -> Weights:
+    """With a first norm that gives each channel of this pair a mean of 0 and a deviation of 1."""
+    deviation, mean = torch.std_mean(torch.nn.functional.layer_norm(pair.float(), pair.shape[-1:]), (0, 1, 2))
+    gain, shift = (vector.to(weights.a.dtype) for vector in (1 / deviation, -mean / deviation))
+    return weights._replace(norm_weight=gain, norm_bias=shift)
+
+
 @dataclass(frozen=True)
 class Update:
     dim: int = 128
@@ -39,6 +47,7 @@ class Update:
     precision: str = "half"
     recompute: bool = False
     training: bool = True
+    offset: float = 0  # of a steady channel, which the first norm's weight and bias take out again
 
     def case(self, name: str) -> CheckCase:
         return CheckCase(name, OPERATOR, self, tuned=_has_hopper_kernel(self.dim, self.hidden, self.precision))
@@ -46,9 +55,12 @@ class Update:
     def problem(self, inputs: Inputs) -> Problem:
         shape = self.batch, self.length, self.length, self.dim
         pair = inputs.with_outliers(*shape, dtype=self.dtype) + 1
+        pair[..., 0] += self.offset
         pair = torch.nn.functional.pad(pair, (0, 16, 0, 1, 0, 1), value=torch.nan)[:, :-1, :-1, :-16]
         dtype = FP32 if self.autocast else self.dtype
         weights = problems.draw_weights(inputs, self.dim, self.hidden, self.gating, self.biases, dtype)
+        if self.offset:
+            weights = _whitening(weights, pair)
         mask = None if self.mask is None else (inputs.integers(8, *shape[:3]) > 0).to(self.mask)
         problem = Problem(
             pair, weights, mask, None, self.direction, self.gating, self.residual, self.precision, self.recompute,
@@ -113,6 +125,7 @@ _KINDS = {
     "fp32-residual": Update(dtype=FP32, residual=True, mask=None),
     "fp16-residual": Update(dtype=FP16, residual=True, direction="incoming", mask=FP16),
     "bf16-hidden-gate-residual": Update(gating="hidden", residual=True, recompute=True),
+    "bf16-steady-channel": Update(biases=False, offset=100),
 }
 
 
@@ -128,6 +141,9 @@ def configs(target: Target) -> list[CheckCase]:
             cases[f"config/{dim}+{hidden}/{kind}"] = replace(_KINDS[kind], dim=dim, hidden=hidden, **sizes)  # type: ignore[arg-type]
     full = replace(_CASES["update/full-precision"], dim=128, hidden=128, **sizes)  # type: ignore[arg-type]
     cases["config/128+128/full-precision"] = full
+    if target is not INTERPRETER:  # each way of making the second stage
+        for length, kind in itertools.product((100, 300), ("bf16", "fp16-residual")):
+            cases[f"config/128+128/{kind}/{length}"] = replace(_KINDS[kind], length=length, batch=2)
     found = [case.case(name) for name, case in cases.items()]
     for number, shape in enumerate(TASK_SHAPES[: 1 if target is INTERPRETER else None]):
         for cauchy in False, True:
