@@ -45,10 +45,13 @@ def prefetch_pairs(call, tile, FIRST: gl.constexpr, COUNT: gl.constexpr, DIM: gl
         gl.inline_asm_elementwise(asm, "=r,l,r", operands, gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _strip_layout(bits):
+    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+
+
 @gluon.jit
-def _load_strip(call, tile, FIRST: gl.constexpr, DIM: gl.constexpr):
-    VECTOR: gl.constexpr = 128 // call.pair_start.dtype.element_ty.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [4, 1], [1, 0])
+def _load_strip(call, tile, FIRST: gl.constexpr, DIM: gl.constexpr, LAYOUT: gl.constexpr):
     pointers, inside = _pairs(call, tile, gl.arange(0, STRIP, gl.SliceLayout(1, LAYOUT)) + FIRST)
     blocks = ()
     for first in gl.static_range(0, DIM, BLOCK):
@@ -61,11 +64,12 @@ def _load_strip(call, tile, FIRST: gl.constexpr, DIM: gl.constexpr):
 @gluon.jit
 def normalise_role(call, handover, W: gl.constexpr, SPEC: gl.constexpr):
     slots, ring = handover[0], Ring(handover[1], handover[2])
+    LAYOUT: gl.constexpr = _strip_layout(call.pair_start.dtype.element_ty.primitive_bitwidth)
     walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, 0, 2, True)
     for turn in range(2 * walk.rounds):
         tile, upcoming = traffic.shared_tile(walk, turn), traffic.shared_tile(walk, turn + 1)
         for first in gl.static_range(0, BLOCK, STRIP):
-            blocks = _load_strip(call, tile, first, W.dim)
+            blocks = _load_strip(call, tile, first, W.dim, LAYOUT)
             if first + LEAD < BLOCK:
                 prefetch_pairs(call, tile, first + LEAD, STRIP, W.dim)
             else:
@@ -74,7 +78,7 @@ def normalise_role(call, handover, W: gl.constexpr, SPEC: gl.constexpr):
             if first == 0:
                 slot = reserve(ring, turn)
             for part in gl.static_range(len(blocks)):
-                centres = per_channel(call.vectors + W.centres + part * BLOCK, blocks[part].type.layout)
+                centres = per_channel(call.vectors + W.centres + part * BLOCK, LAYOUT)
                 values = standardise(blocks[part], statistics, centres, W.dim - part * BLOCK)
                 slots.index(slot * len(blocks) + part).slice(first, STRIP).store(values.to(slots.dtype))
         publish(ring, slot)
