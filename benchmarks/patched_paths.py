@@ -88,11 +88,13 @@ def all_rows() -> Iterator[Row]:
     for model in "window", "soft-cap", "sinks":
         stock, lengths = ("sdpa", (512, 4096)) if model == "window" else ("eager", (256, 1024, 2048))
         yield from (Row(model, mode, 1, length, "plain", stock) for mode in ("eval", "train") for length in lengths)
+        if model == "soft-cap":
+            yield Row(model, "train", 1, 4096, "plain", stock)
         if model == "soft-cap" and transformers.Gemma2Model._supports_sdpa:  # on which stock drops the cap
             yield from (Row(model, "cached", 1, 512), Row(model, "eval", 1, 256), Row(model, "eval", 1, 2048))
     for model in TRIANGLES:
         yield from (Row(model, "eval", 1, length) for length in (32, 128, 192, 256, 512))
-        yield from (Row(model, "train", 1, length) for length in (64, 128, 256))
+        yield from (Row(model, "train", 1, length) for length in (128, 256, 384, 512))
 
 
 def triangle_layers(name: str, count: int) -> nn.Module:
@@ -191,14 +193,14 @@ def contender(model: Any, row: Row, device: torch.device, backend: str | None) -
 def rule(row: Row, patched: Any) -> tuple[str | None, int]:
     """The threshold that decides this row, if any does, and the row's work in its unit."""
     if row.model in TRIANGLES:
-        return "LEAST_TRIANGLE_VALUES", row.batch * row.length**2 * projection_of(patched).in_features
+        return f"LEAST_TRIANGLE_VALUES[{row.mode}]", row.batch * row.length**2 * projection_of(patched).in_features
     queries, stock = row.queries if row.mode == "cached" else row.length, patched.config._attn_implementation
     if queries == 1:
         name = "LEAST_CACHED_TOKENS" if (row.model, row.cache) == ("mla", "native") else None
         return name, row.batch * (row.length - 1)
     needs_no_mask = (row.model, row.mask, queries) == ("llama", "plain", row.length)
-    name = f"LEAST_PAIRS[{row.implementation}]" if stock.endswith(row.implementation) and not needs_no_mask else None
-    return name, row.batch * queries * row.length
+    name = f"LEAST_SCORES[{row.implementation}]" if stock.endswith(row.implementation) and not needs_no_mask else None
+    return name, row.batch * patched.config.num_attention_heads * queries * row.length
 
 
 def measure(row: Row, stock: Any, patched: Any, device: torch.device, seconds: float) -> dict[str, Any]:
@@ -213,8 +215,8 @@ def measure(row: Row, stock: Any, patched: Any, device: torch.device, seconds: f
         notes[name] = dict(gap=gap.item(), operators=sorted({each.operator for each in served}))
     began = time.perf_counter()
     calls["stock"]().flatten()[0].item()
-    turns = min(max(int(seconds / len(calls) / (time.perf_counter() - began)), LEAST_TURNS), MOST_TURNS)
-    times = steps.compare(calls, device, turns)
+    turns = min(max(int(seconds / (2 * len(calls)) / (time.perf_counter() - began)), LEAST_TURNS), MOST_TURNS)
+    times = steps.compare(calls, device, turns, settle=True)
     for name, noted in notes.items():
         times[name] |= dict(noted, speedup=times["stock"]["milliseconds"] / times[name]["milliseconds"])
     threshold, work = rule(row, patched)

@@ -19,6 +19,7 @@ class _Stopwatch:
 
     call: Callable[[], Any]
     device: torch.device
+    settle: bool
 
     def _now(self) -> float:
         if self.device.type == "cuda":
@@ -26,15 +27,22 @@ class _Stopwatch:
         return time.perf_counter()
 
     def lap(self) -> Callable[[], float]:
+        if self.settle:
+            self.call()
         start = self._now()
         self.call()
         microseconds = (self._now() - start) * 1e6
         return lambda: microseconds
 
 
-def compare(calls: Mapping[str, Callable[[], Any]], device: torch.device, turns: int) -> dict[str, dict[str, Any]]:
-    """For each contender, the median milliseconds of a call, those of each turn, and the GPU memory that it adds."""
-    laps = timing.in_turns({name: _Stopwatch(call, device) for name, call in calls.items()}, turns)
+def compare(
+    calls: Mapping[str, Callable[[], Any]], device: torch.device, turns: int, *, settle: bool = False
+) -> dict[str, dict[str, Any]]:
+    """For each contender, the median milliseconds of a call, those of each turn, and the GPU memory that it adds.
+
+    A short call is slower after another contender's than after its own. With `settle`, an untimed one comes first.
+    """
+    laps = timing.in_turns({name: _Stopwatch(call, device, settle) for name, call in calls.items()}, turns)
     return {
         name: dict(
             milliseconds=statistics.median(laps[name]) / 1e3,

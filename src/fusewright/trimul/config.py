@@ -136,7 +136,9 @@ def choose(shape: Shape, target: Target, *, hopper: bool) -> Config:
             tilings = (Tiling(64, 64, 32, 4, 2),) * 2
         else:
             tilings = Tiling(128, 64, 64, 8, 2), Tiling(128, 64, 32, 8, 2)
-        if shape.hidden_gate and shape.hidden > 2 * BLOCK:  # the last stage holds all of a tile's hidden channels
+        # The last stage runs out of registers with all of a tile's hidden channels, or with a wide fp32 residual.
+        wide_residual = shape.residual and shape.dim * shape.pair_bytes > 4 * HOPPER_MOST_DIM
+        if wide_residual or (shape.hidden_gate and shape.hidden > 2 * BLOCK):
             tilings = tilings[0], replace(tilings[1], pairs=tilings[1].pairs // 2, warps=8)
         return Config(*tilings, False, "chunked", *machine)
     # Writing the gate and reading it back must move fewer bytes than reading the pair again.

@@ -4,6 +4,8 @@ fp16 has little range, so a first launch then bounds every value. A standardised
 each projection by its row of weights. Powers of two then bring N · |a| · |b| under 2^15, whatever the pair holds.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -17,6 +19,7 @@ from fusewright.trimul.weights import Weights
 ROWS = tl.constexpr(4)  # of a matrix, or of the mask, that a program takes at a time
 MASK_COLUMNS = tl.constexpr(512)
 MOST_MASK_PROGRAMS, MOST_PROGRAMS = 1024, tl.constexpr(2048)
+NARROW_REGISTERS = 40  # three programs then start up beside the last stage of the call ahead
 CEILING = tl.constexpr(1024.0)  # for the values that are not summed in fp16
 
 
@@ -208,9 +211,11 @@ class Packer:
     def _bind(self, masked: bool) -> list[Launch]:
         grid = (self._widths.norm_row // ROWS.value + 1 + masked * self._mask_programs,)
         passes = (True, False) if self._inner == torch.float16 else (False,)
+        options: dict[str, Any] = dict(launch_pdl=self._overlap)
+        if self._overlap and len(passes) == 1 and self._widths.dim == self._widths.hidden == config.FUSED_WIDTH:
+            options["maxnreg"] = NARROW_REGISTERS
         return [
-            Launch(trimul_pack, self._device, grid, *self._fixed, measure, self._overlap, launch_pdl=self._overlap)
-            for measure in passes
+            Launch(trimul_pack, self._device, grid, *self._fixed, each, self._overlap, **options) for each in passes
         ]
 
     def __call__(self, weights: Weights, mask: torch.Tensor | None) -> tuple[Packed, torch.Tensor | None]:

@@ -27,9 +27,9 @@ ARCHITECTURES = {
 @pytest.fixture(autouse=True)
 def no_work_is_too_small(monkeypatch):
     """Or on a GPU, the tiny models would keep their stock kernels."""
-    monkeypatch.setattr(thresholds, "LEAST_PAIRS", dict.fromkeys(thresholds.LEAST_PAIRS, 0))
+    monkeypatch.setattr(thresholds, "LEAST_SCORES", dict.fromkeys(thresholds.LEAST_SCORES, 0))
     monkeypatch.setattr(thresholds, "LEAST_CACHED_TOKENS", 0)
-    monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", 0)
+    monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", dict(eval=0, train=0))
 
 
 @pytest.fixture

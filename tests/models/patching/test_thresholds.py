@@ -22,9 +22,9 @@ def counted(operator, call):
 
 
 @pytest.mark.parametrize("stock", ["sdpa", "eager"])
-def test_attention_counts_the_pairs_of_the_whole_batch(tiny, stock):
+def test_attention_counts_the_scores_of_the_whole_batch(tiny, stock):
     models.patch(model := tiny("llama", stock, initializer_range=0.05).half())
-    thresholds.LEAST_PAIRS[stock] = 2 * 128 * 128
+    thresholds.LEAST_SCORES[stock] = 2 * 4 * 128 * 128
     tokens, positions = torch.randint(3, 96, (2, 128)), torch.arange(128)[None] % 50
     (one, below), (two, above) = (
         counted("attention.attention", lambda rows=rows: model(rows, position_ids=positions).logits[0])
@@ -45,9 +45,11 @@ def test_decoding_turns_absorbed_as_the_cache_grows(tiny, monkeypatch, cache, ex
     assert torch.tensor(counts).diff().tolist() == expected
 
 
-def test_triangles_count_the_values_of_the_pair(monkeypatch):
+@pytest.mark.parametrize("training, expected", [(False, [0, 1, 1]), (True, [0, 0, 1])])
+def test_triangles_count_the_values_of_the_pair(monkeypatch, training, expected):
     from transformers.models.esmfold2.modeling_esmfold2 import EsmFold2TriangleMultiplicativeUpdate
 
-    monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", 6 * 6 * 32)
+    monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", dict(eval=6 * 6 * 32, train=7 * 7 * 32))
     models.patch(layer := EsmFold2TriangleMultiplicativeUpdate(transformers.EsmFold2Config(pairwise_hidden_size=32)))
-    assert [counted("trimul", lambda n=n: layer(torch.randn(1, n, n, 32)))[1] for n in (5, 6)] == [0, 1]
+    layer.train(training)
+    assert [counted("trimul", lambda n=n: layer(torch.randn(1, n, n, 32)))[1] for n in (5, 6, 7)] == expected

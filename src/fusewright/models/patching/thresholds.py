@@ -4,7 +4,7 @@ In a small eager call the GPU waits for the host, so the path with less Python w
 """
 
 LEAST_QUERIES = 128  # one tile of our attention
-# Batch × queries × keys, for each stock implementation.
-LEAST_PAIRS = {"sdpa": 2**23, "eager": 2**21, "flex_attention": 0}
+# Batch × heads × queries × keys, for each stock implementation.
+LEAST_SCORES = {"sdpa": 2**28, "eager": 2**26, "flex_attention": 0}
 LEAST_CACHED_TOKENS = 0  # batch × context of an MLA decode step. A quantised cache is always decoded by us
-LEAST_TRIANGLE_VALUES = 2**22  # in the pair tensor
+LEAST_TRIANGLE_VALUES = {"eval": 2**22, "train": 2**25}  # in the pair tensor

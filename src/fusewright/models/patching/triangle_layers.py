@@ -34,7 +34,7 @@ def _intact(module: nn.Module, fused: nn.Module) -> bool:
     return True
 
 
-def _serves(tensors: list[torch.Tensor]) -> bool:
+def _serves(tensors: list[torch.Tensor], training: bool) -> bool:
     """They are the pair and any mask, in either order."""
     most = max([tensor.dim() for tensor in tensors], default=0)
     for tensor in tensors:
@@ -42,14 +42,15 @@ def _serves(tensors: list[torch.Tensor]) -> bool:
             return False
     if most == 0 or backends.forced():
         return most > 0
-    values = max([tensor.numel() for tensor in tensors])
-    return devices.has_kernels(tensors[0].device) and values >= thresholds.LEAST_TRIANGLE_VALUES
+    least = thresholds.LEAST_TRIANGLE_VALUES["train" if training else "eval"]
+    return max([tensor.numel() for tensor in tensors]) >= least and devices.has_kernels(tensors[0].device)
 
 
 def _forward(module: Any, stock: Callable[..., torch.Tensor], *arguments: Any, **named: Any) -> torch.Tensor:
     fused = module._fusewright_fused
     tensors = [each for each in (*arguments, *named.values()) if isinstance(each, torch.Tensor)]
-    if _serves(tensors) and _intact(module, fused):
+    # Checkpointing runs a forward without gradients first, and both runs should take the same code.
+    if _serves(tensors, module.training or torch.is_grad_enabled()) and _intact(module, fused):
         return fused.forward(*arguments, **named)
     return stock(*arguments, **named)
 

@@ -37,8 +37,9 @@ def _speed_obstacle(name: str, request: dict[str, Any], device: torch.device) ->
         return "our kernels need a GPU and Triton"
     if request["q_length"] < thresholds.LEAST_QUERIES:
         return f"there are fewer than {thresholds.LEAST_QUERIES} queries"
-    if request["batch_size"] * request["q_length"] * request["kv_length"] < thresholds.LEAST_PAIRS[name]:
-        return f"there are fewer than {thresholds.LEAST_PAIRS[name]} pairs of a query and a key"
+    heads, least = getattr(request.get("config"), "num_attention_heads", 1), thresholds.LEAST_SCORES[name]
+    if request["batch_size"] * heads * request["q_length"] * request["kv_length"] < least:
+        return f"there are fewer than {least} scores"
     return None
 
 
