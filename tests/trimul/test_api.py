@@ -119,8 +119,12 @@ def test_every_width_has_a_config_that_fits():
         if config.hopper_obstacle(shape) is None:
             chosen = config.choose(shape, SM_90, hopper=True)
             assert not chosen.stash or dim * out >= 2 * hidden
-            room = config._room(chosen.finish, 2 if chosen.stash else pair, out, SM_90)
-            assert room >= max(chosen.finish.weight_slots, 2)
-            for buffers in chosen.project, chosen.finish:
+            stages = [chosen.project]
+            if isinstance(chosen.finish, config.Buffers):
+                room = config._room(chosen.finish, 2 if chosen.stash else pair, out, SM_90)
+                assert room >= max(chosen.finish.weight_slots, 2)
+                stages.append(chosen.finish)
+            assert not (chosen.project.weight_slots and chosen.project.pair_slots)  # its supplier would not await
+            for buffers in stages:
                 assert buffers.weight_slots % buffers.weight_step == 0
                 assert buffers.weight_slots == 0 or buffers.weight_slots > 2 * buffers.weight_step
