@@ -16,6 +16,7 @@ from fusewright.harness.families.moe.trials import Layer
 from fusewright.harness.families.trimul.checks import Update
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime import backends, plans, target
+from fusewright.trimul import slabs
 
 launch = pytest.importorskip("fusewright.runtime.launch")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -100,6 +101,22 @@ def test_a_backward_that_fails_half_way_has_overwritten_nothing(break_gluon, mon
 
     with pytest.warns(RuntimeWarning, match="cannot be built"):
         assert served(Trial(lambda: problem.run(forward_on_portable), problem.expect)) == ["portable", "portable"]
+
+
+def test_a_slab_falls_back_before_its_last_stage(monkeypatch, device):
+    """That stage is launched after the plan has returned, once the ranks have traded their planes."""
+    build = launch.Launch._compile
+
+    def fail_to_finish(self, arguments):
+        if self._kernel.fn.__module__.endswith("hopper.finish"):
+            raise AttributeError("gluon has no warp_specialize")
+        return build(self, arguments) if device.type == "cuda" else None
+
+    monkeypatch.setattr(launch.Launch, "_compile", fail_to_finish)
+    layer, pair = fusewright.trimul.TriangleMultiplication(32, device=device), torch.randn(1, 3, 3, 32, device=device)
+    with pytest.warns(RuntimeWarning, match="cannot be built"):
+        slab = slabs.project(layer, pair, None, 0)
+    assert torch.equal(slab.finish(slab.contract(*slab.planes)), layer(pair))
 
 
 def test_bad_input_is_no_reason_to_fall_back(monkeypatch, device):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.runtime import backends
+from fusewright.runtime import backends, fallback
 from fusewright.runtime.plans import Plan, Planner
 from fusewright.trimul import api, call, config, operators, products, reference
 from fusewright.trimul.call import Options
@@ -54,8 +54,10 @@ def _plan(pair: Tensor, mask: Tensor | None, *arguments: Any) -> Plan:
         pair = in_place(pair)
         packed, mask = stages.pack(Weights(*tensors), mask)
         planes, stash = stages.project(packed, pair, mask, first_row)
-        contract = partial(products.contract, direction=options.direction)
-        return Slab(planes, contract, partial(stages.finish, packed, pair, stash=stash))
+        finish = partial(stages.finish, packed, pair, stash=stash)
+        if fallback.rehearsal.afterwards is not None:  # once the caller has the slab, it is too late to fall back
+            finish(planes[0])
+        return Slab(planes, partial(products.contract, direction=options.direction), finish)
 
     return Plan(dispatch, run)
 
