@@ -9,7 +9,7 @@ from fusewright.harness import accuracy, checking
 from fusewright.harness.families.trimul.checks import BF16, CHECKS, FP16, FP32, Update
 from fusewright.harness.families.trimul.problems import row_error
 from fusewright.harness.inputs import Inputs
-from fusewright.trimul import call, config, operators, products
+from fusewright.trimul import call, config, operators, products, reference
 
 SMALL = Update(32, 32, length=5, training=False)
 
@@ -43,17 +43,50 @@ def test_hopper_kernels(use, device, verify, case, paths):
     assert (*streamed, chosen.stash) == paths
 
 
-@pytest.mark.parametrize("case", [SMALL, Update(length=2, biases=False, training=False)], ids=["apart", "lockstep"])
-def test_a_long_walk_hands_out_each_tile_once(use, device, verify, monkeypatch, case):
+@pytest.mark.parametrize(
+    "case",
+    [Update(128, 32, length=2, dtype=FP16), Update(length=2, biases=False, training=False)],
+    ids=["apart", "lockstep"],
+)
+def test_a_long_hopper_walk_hands_out_each_tile_once(use, device, verify, monkeypatch, case):
+    """Narrower kernels ask for tiles two rounds ahead, and so take no tickets."""
     use("hopper")
     if device.type == "cpu":
         monkeypatch.setattr("fusewright.trimul.hopper.traffic.LONG_WALK", 1)
-    verify(replace(case, batch=3 if device.type == "cpu" else 3000).problem(Inputs(device)))
+    # The worst of thousands of such short rows is no steady measure of a gradient.
+    case = replace(case, batch=3) if device.type == "cpu" else replace(case, batch=3000, training=False)
+    verify(case.problem(Inputs(device)))
+
+
+@pytest.mark.parametrize("direction", call.DIRECTIONS)
+@pytest.mark.parametrize("length", [70, 128, 129, 256])
+def test_the_hopper_contraction(use, device, length, direction):
+    use("hopper")
+    from fusewright.trimul.hopper.launcher import Contraction
+
+    shape = config.Shape(2, length, length, 32, 3, False, False, 2, 2, 2)
+    a, b = torch.zeros((2, *shape.planes), dtype=BF16, device=device)
+    for planes in a, b:
+        planes[..., :length, :length] = torch.randint(-1, 2, (2, 3, length, length))  # so that every sum is exact
+    chosen = config.choose(shape, operators.target_of(a.device), hopper=True)
+    t = Contraction(shape, direction, chosen, a.device)(a, b)
+    assert torch.equal(t.float(), reference.contract(a.float(), b.float(), direction))
 
 
 @pytest.mark.parametrize("changes", [dict(), dict(biases=False), dict(dtype=FP16, offset=1000), dict(gating="hidden")])
 def test_a_steady_channel_that_the_norm_cancels_costs_no_accuracy(kernels, device, verify, changes):
     verify(replace(SMALL, **dict(offset=100) | changes).problem(Inputs(device)))
+
+
+@pytest.mark.parametrize("offset", [100, 1000])
+def test_a_steady_channel_is_cancelled_in_a_norm_of_any_scale(use, device, verify, offset):
+    use("portable")
+    problem = replace(SMALL, dim=128, dtype=FP32, autocast=BF16, offset=offset).problem(Inputs(device))
+    for vector in problem.weights.norm_weight, problem.weights.norm_bias:
+        vector *= 1e-3
+    for matrix in problem.weights[:5]:
+        matrix *= 1e3
+    verify(problem)
 
 
 def test_gradients_past_a_steady_channel(kernels, device, verify):
@@ -66,6 +99,24 @@ def test_a_channel_with_no_gain_still_gives_its_shift(kernels, device, verify, b
     own = problem.weights
     for gain, shift in (own.norm_weight, own.norm_bias), (own.out_norm_weight, own.out_norm_bias):
         gain[:4], shift[:4] = torch.tensor([0, 1e-20, -1e-3, 0]), torch.tensor([3, -2, 2, 0])
+    verify(problem)
+
+
+def test_a_shift_may_be_subnormal(kernels, device, verify):
+    problem = replace(SMALL, biases=False).problem(Inputs(device))
+    own = problem.weights
+    for gain, shift in (own.norm_weight, own.norm_bias), (own.out_norm_weight, own.out_norm_bias):
+        gain[:3], shift[:3] = torch.tensor([0, 0, 1e-40]), torch.tensor([1e-39, -1e-33, 1e-40])
+    verify(problem)
+
+
+@pytest.mark.parametrize("gating", ["output", "hidden"])
+def test_small_gains_beside_their_shifts_have_accurate_gradients(use, device, verify, gating):
+    use("portable")
+    problem = Update(length=4, gating=gating).problem(Inputs(device))
+    own = problem.weights
+    for gain, shift in (own.norm_weight, own.norm_bias), (own.out_norm_weight, own.out_norm_bias):
+        gain[::4], shift[::4] = 0.1, 1
     verify(problem)
 
 

@@ -2,8 +2,10 @@
 
 A norm's gain is folded into the matrices that follow it. Kernels standardise a row and subtract each channel's centre,
 -shift / gain, before they round it, so a large offset that the shift cancels costs no precision. A centre that no
-standardised row can reach is left at 0, and its shift joins the biases. The matrices' rows are also given a mean of 0,
-which changes no result and spares the backward a sum. Widths are padded with zeros.
+standardised row can reach is left at 0, and its shift joins the biases. So is a small gain's centre beyond 1: that
+channel's rounding matters little to the result, and the centre would cost the gain's gradient its precision.
+The matrices' rows are also given a mean of 0, which changes no result and spares the backward a sum. Widths are padded
+with zeros.
 
     inner    [a, a_gate, b, b_gate, gate] stacked, by C
     outer    C by H

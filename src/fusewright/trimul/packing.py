@@ -21,6 +21,7 @@ MASK_COLUMNS = tl.constexpr(512)
 MOST_MASK_PROGRAMS, MOST_PROGRAMS = 1024, tl.constexpr(2048)
 NARROW_REGISTERS = 40  # three programs then start up beside the last stage of the call ahead
 CEILING = tl.constexpr(1024.0)  # for the values that are not summed in fp16
+SMALL_GAIN = tl.constexpr(0.25)  # of a norm's largest, or of 2 if that is less
 
 
 @triton.constexpr_function
@@ -51,10 +52,13 @@ def load_norm(weights, places, OUTER: tl.constexpr, W: tl.constexpr):
     NORM: tl.constexpr = 14 if OUTER else 12
     gain, shift = load_vector(weights[NORM], places, WIDTH, 1.0), load_vector(weights[NORM + 1], places, WIDTH, 0.0)
     if W.biased or (OUTER and W.hidden_gate):
-        has_centre = tl.abs(shift) < tl.abs(gain) * WIDTH**0.5
+        largest = tl.max(tl.abs(load_vector(weights[NORM], tl.arange(0, _covering(WIDTH)), WIDTH, 1.0)))
+        reach = tl.where(tl.abs(gain) < SMALL_GAIN * tl.minimum(largest, 2.0), 1.0, WIDTH**0.5)
+        has_centre = tl.abs(shift) < tl.abs(gain) * reach
     else:  # a gain that is nothing beside its shift grows until it can carry that shift
         least = tl.abs(shift) * 2.0**-24
-        gain, has_centre = tl.where(tl.abs(gain) < least, least, gain), shift != 0
+        gain = tl.where(tl.abs(gain) < least, least, gain)
+        has_centre = gain != 0  # `least` underflows for a subnormal shift, which is then dropped
     return gain, shift, tl.where(has_centre, -shift / gain, 0.0)
 
 
