@@ -33,6 +33,7 @@ MLA = "mla/test_decode.py test_paged and native"
 ATTENTION = "attention/test_attention.py test_results_and_gradients"
 MOE = "moe/test_experts.py test_results"
 TRIMUL = "trimul/test_kernels.py"
+TRIMUL_HOPPER = f"{TRIMUL} test_hopper_kernels"
 FAULTS = {
     "portable": [
         Fault("decode drops a request's last tile", "mla/portable.py",
@@ -70,7 +71,15 @@ FAULTS = {
         Fault("a projection drops its last columns", "moe/hopper/few.py",
               "present & (columns < call.columns)", "present & (columns < call.columns - 16)", MOE),
         Fault("the triangle update's norms are 5% off", "trimul/hopper/arithmetic.py",
-              "offset * offset + eps)", "offset * offset + eps) * 1.05", f"{TRIMUL} test_hopper_kernels"),
+              "(1.0 / WIDTH) + eps)", "(1.0 / WIDTH) + eps) * 1.05", TRIMUL_HOPPER),
+        Fault("the triangle update's widest norms are 5% off", "trimul/hopper/arithmetic.py",
+              "offset * offset + eps)", "offset * offset + eps) * 1.05", TRIMUL_HOPPER),
+        Fault("the last stage in lockstep takes the wrong centres", "trimul/hopper/lockstep.py",
+              "_per_channel(table, zero + 1)", "_per_channel(table, zero)", TRIMUL_HOPPER),
+        Fault("the contraction repeats its first block", "trimul/hopper/contraction.py",
+              "turn % depth * BLOCK", "turn % depth * 0", f"{TRIMUL} test_the_hopper_contraction"),
+        Fault("a launch leaves its tickets at 1", "trimul/hopper/traffic.py",
+              "gl.store(tickets, 0,", "gl.store(tickets, 1,", f"{TRIMUL} test_a_long_hopper_walk"),
     ],
 }  # fmt: skip
 
