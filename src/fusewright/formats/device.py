@@ -49,15 +49,14 @@ def decode_e2m1(nibbles):
 
 
 @triton.jit
-def encode_e2m1(values):
-    """fp32 other than NaN to int32 codes. Rounds to nearest even and saturates at 6."""
-    # The code is the least of three lines and 7. Adding 2^23 rounds each to an integer, held in the lowest bits.
-    ANCHOR: tl.constexpr = 8388608.0
-    size = tl.abs(values)
-    fine = tl.minimum(size * 2.0 + ANCHOR, size + (ANCHOR + 2.0))
-    coarse = tl.minimum(size * 0.5 + (ANCHOR + 4.0), ANCHOR + 7.0)
-    code = tl.minimum(fine, coarse).to(tl.int32, bitcast=True)
-    return (code & 7) | ((values.to(tl.int32, bitcast=True) >> 28) & 8)
+def encode_e2m1(values, factors=1.0):
+    """fp32 other than NaN, times powers of two, to uint8 codes. Rounds to nearest even and saturates at 6."""
+    # The code is a sum of three ramps: it rises by 4 up to 2, by 2 up to 4, and by 1 up to 6. A multiplication clamps
+    # to [0, 1] for free. At most one ramp has a fraction; a sum from 2^23 rounds it, and is the code in its low bits.
+    code = tl.full(values.shape, 8388608.0, tl.float32)
+    for ramp in tl.static_range(3):
+        code += tl.clamp(tl.abs(values) * (factors * 0.5) - ramp, 0.0, 1.0) * (4 >> ramp)
+    return (code.to(tl.int32, bitcast=True) | ((values.to(tl.int32, bitcast=True) >> 28) & 8)).to(tl.uint8)
 
 
 @triton.jit

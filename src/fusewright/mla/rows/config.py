@@ -16,9 +16,12 @@ def padded(size: int, least: int = 1) -> int:
     return 1 << (max(size, least) - 1).bit_length()
 
 
-def choose(tokens: int, latent_dim: int, target: Target) -> Config:
-    """For append and gather. Few tokens are spread thin for latency; many share programs for bandwidth."""
-    elements = 1024 if tokens <= 16 * target.multiprocessors else 8192
+def choose(tokens: int, latent_dim: int, target: Target, writes_mxfp4: bool = False) -> Config:
+    """For append and gather. Few tokens are spread thin for latency; many share programs for bandwidth.
+
+    Encoding MXFP4 takes nearly as long as its loads, and smaller programs overlap the two.
+    """
+    elements = 1024 if tokens <= 16 * target.multiprocessors else 4096 if writes_mxfp4 else 8192
     return Config(rows=min(max(elements // padded(latent_dim), 1), 64), num_warps=4)
 
 

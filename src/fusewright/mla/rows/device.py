@@ -98,7 +98,7 @@ def _write_mxfp4(data, side, values, live, START: tl.constexpr, END: tl.constexp
     blocks = _blocks(values, 32)
     scales = formats.encode_e8m0(formats.block_peaks(blocks), LARGEST)
     inverses = ((254 - scales.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
-    codes = formats.encode_e2m1(blocks * inverses[:, :, None])
+    codes = formats.encode_e2m1(blocks, inverses[:, :, None])
     even, odd = tl.split(tl.reshape(codes, [blocks.shape[0], blocks.shape[1], 16, 2]))
     packed = tl.where(scales[:, :, None] == 255, 0, even + odd * 16)
     packed = tl.reshape(packed, [values.shape[0], values.shape[1] // 2])

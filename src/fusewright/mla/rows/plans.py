@@ -52,7 +52,7 @@ def plan_append(
     from fusewright.mla.rows.portable import append_rows
 
     count = len(slots)
-    config = configs.choose(count, latent_dim, target)
+    config = configs.choose(count, latent_dim, target, writes_mxfp4=format == "mxfp4")
     fixed = *describe(cache, kv.dtype, target, writing=True), kv.stride(), slots.stride(0), count
     run = _launcher(append_rows, cache, (-(-count // config.rows),), config, target, *fixed)
     return Plan(backends.Dispatch("mla.append", "portable", "append_rows", config), run)
