@@ -100,7 +100,7 @@ def test_a_kernel_is_loaded_and_not_launched(monkeypatch):
     kernel, run = mock.MagicMock(), mock.PropertyMock()
     kernel.warmup.return_value = type("Compiled", (), dict(run=run, hash="0", name="kernel"))()
     launch = Launch(kernel, torch.device("cpu"), (1,))
-    launch._direct = direct, _ = mock.Mock(), ()
+    launch.direct = direct, *_ = mock.Mock(), (), (), None
     assert fusewright.warmup(launch) == ["kernel"]
     assert run.call_count == 1 and not direct.called and not kernel.__getitem__.called
 

@@ -38,6 +38,7 @@ _decode = library.define(
     " -> Tensor[]",
     _run,
     _fake,
+    shortcut=True,
 )
 
 

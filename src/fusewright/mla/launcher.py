@@ -11,6 +11,7 @@ from fusewright.mla.cache import LatentCache
 from fusewright.mla.call import Inputs, Options, is_aligned
 from fusewright.mla.entry import Sizes, Spec, Strides, Tensors
 from fusewright.runtime.launch import Launch
+from fusewright.runtime.series import Series
 from fusewright.runtime.target import Target
 
 NO_MAPS = None, None, None
@@ -150,16 +151,15 @@ def make_launcher(
 
         describe = describer(cache, inputs.table is not None, chosen.tiling)
 
+    series = Series([(launch, launch is each[0]) for each in rounds for launch in each], Tensors, device)
+
     def run(*tensors: Any) -> list[torch.Tensor]:
-        out = torch.empty(out_shape, dtype=out_dtype, device=device)
-        partials = torch.empty(workspace_floats, dtype=torch.float32, device=device)
-        lse = torch.empty(lse_shape, dtype=torch.float32, device=device) if return_lse else partials  # never written
-        arguments = Tensors._make((*(prepare(Inputs(*tensors)) if prepare else tensors), out, lse, partials))
-        maps = describe(arguments.data, arguments.rope) if describe else NO_MAPS
-        for decode, *merges in rounds:
-            decode(arguments, *maps)
-            for merge in merges:
-                merge(arguments, *NO_MAPS)
+        if prepare:
+            tensors = prepare(Inputs(*tensors))
+        q, data, rope = tensors[:3]
+        out, partials = q.new_empty(*out_shape, dtype=out_dtype), q.new_empty(workspace_floats, dtype=torch.float32)
+        lse = q.new_empty(*lse_shape, dtype=torch.float32) if return_lse else partials  # never written
+        series((*tensors, out, lse, partials), describe(data, rope) if describe else NO_MAPS)
         return [out, lse] if return_lse else [out]
 
     return run

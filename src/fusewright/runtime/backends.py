@@ -1,6 +1,5 @@
 """Which of the three backends serves a call, and how users force or observe that."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusewright.runtime import settings
 from fusewright.runtime import target as targets
 
 BACKENDS = ("hopper", "portable", "reference")
@@ -43,6 +43,7 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
+_backend_variable = settings.variable("FUSEWRIGHT_BACKEND")
 _withdrawn: set[Choice] = set()
 _withdrawing = threading.Lock()
 
@@ -80,7 +81,7 @@ def record(dispatch: Dispatch) -> None:
 
 
 def forced() -> str | None:
-    name = _state.forced or os.environ.get("FUSEWRIGHT_BACKEND")
+    name = _state.forced or _backend_variable()
     return _known(name, "FUSEWRIGHT_BACKEND") if name else None
 
 

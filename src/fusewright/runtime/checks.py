@@ -1,16 +1,18 @@
 """Argument checks. Each message names the argument, what came and what is accepted."""
 
 import numbers
-import os
 from collections.abc import Collection
 
 import numpy
 import torch
 from torch.autograd import forward_ad
 
+from fusewright.runtime import settings
+
 INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+_check_variable = settings.variable("FUSEWRIGHT_CHECK")
 
 
 def tensors(**named: object) -> None:
@@ -76,7 +78,7 @@ def no_gradients(operator: str, **named: torch.Tensor | None) -> None:
 
 def indices_wanted() -> bool:
     """Whether FUSEWRIGHT_CHECK asks for index checks. They synchronise, so a graph capture skips them."""
-    if os.environ.get("FUSEWRIGHT_CHECK", "0") in ("", "0"):
+    if _check_variable() in (None, "", "0"):
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 

@@ -7,13 +7,20 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia import hopper
 
 LATER_TRITON = gl.constexpr(not triton.__version__.startswith("3.6."))  # than the one that the kernels are tuned on
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7; spans one warp role
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class TensorDescriptor(hopper.TensorDescriptor):
+    """Triton's, without the checks that take most of the time to make one. The driver repeats them as it encodes."""
+
+    def __post_init__(self) -> None:
+        pass
 
 
 class _Address(NamedTuple):
@@ -29,7 +36,7 @@ class _Address(NamedTuple):
 def describe(address: int, dtype: torch.dtype, shape: list[int], row_bytes: int, block: list[int]) -> Any:
     """A matrix as the tile copy engine needs it described, for copies of `block` into a `tile_layout`."""
     layout = tile_layout(block[1], 8 * dtype.itemsize)
-    return TensorDescriptor(_Address(address, dtype), shape, [row_bytes // dtype.itemsize, 1], block, layout)
+    return hopper.TensorDescriptor(_Address(address, dtype), shape, [row_bytes // dtype.itemsize, 1], block, layout)
 
 
 class Ring(NamedTuple):

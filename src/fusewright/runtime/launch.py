@@ -3,7 +3,7 @@
 import inspect
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -34,10 +34,20 @@ def _hash_callees_first(function: Any, seen: set[int]) -> None:
     _ = function.cache_key
 
 
-def _entry_of(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A compiled kernel's launcher, and its leading arguments. Asking for the launcher loads the kernel."""
-    no_hooks = None, None, None
-    return compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
+class Direct(NamedTuple):
+    """A loaded kernel's launcher, with what it takes before and after the arguments of a call."""
+
+    run: Any
+    handles: tuple[Any, ...]
+    fixed: tuple[Any, ...]
+    compiled: Any
+
+
+def _direct(compiled: Any, fixed: tuple[Any, ...]) -> Direct:
+    """Asking for the launcher loads the kernel. It reads a plain tuple faster than a named one."""
+    run, no_hooks = compiled.run, (None, None, None)
+    plain = tuple(tuple(each) if isinstance(each, tuple) else each for each in fixed)
+    return Direct(run, (compiled.function, compiled.packed_metadata, *no_hooks), plain, compiled)
 
 
 class Launch:
@@ -49,19 +59,18 @@ class Launch:
 
     def __init__(self, kernel: Any, device: torch.device, grid: tuple[int, ...], *fixed: Any, **options: Any) -> None:
         self._kernel, self._device, self._fixed = kernel, device.index, fixed
-        self._grid = (*grid, 1, 1)[:3]
+        self.grid = (*grid, 1, 1)[:3]
         self._options = {"enable_fp_fusion": True, **options}
         if not self._options.get("launch_pdl", True):
             del self._options["launch_pdl"]  # AMD's compiler does not know the option
-        self._direct: Any = None
+        self.direct: Direct | None = None
 
     def __call__(self, *tensors: Any) -> None:
         try:
-            ready = self._direct is not None and warming.state.kernels is None
-            if ready and torch._C._cuda_getDevice() == self._device:
-                run, handles = self._direct
-                run(*self._grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *self._fixed)
-            elif math.prod(self._grid) > 0:
+            if self.direct and warming.state.kernels is None and torch._C._cuda_getDevice() == self._device:
+                run, handles, fixed, _ = self.direct
+                run(*self.grid, torch._C._cuda_getCurrentRawStream(self._device), *handles, *tensors, *fixed)
+            elif math.prod(self.grid) > 0:
                 self._dispatch((*tensors, *self._fixed))
         except RuntimeError as error:
             if "invalid device context" not in str(error):
@@ -77,30 +86,30 @@ class Launch:
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
         self._hash()
-        return self._kernel.warmup(*arguments, grid=self._grid, **self._options)
+        return self._kernel.warmup(*arguments, grid=self.grid, **self._options)
 
-    def _build(self, arguments: tuple[Any, ...]) -> Any:
-        """Compiles and loads the kernel, and gives what `_direct` holds."""
+    def _build(self, arguments: tuple[Any, ...]) -> Direct | None:
+        """Compiles and loads the kernel."""
         try:
             if targets.stand_in is not None or targets.interpreting():
                 self._compile(arguments)
                 return None
             with torch.cuda.device(self._device):
-                return _entry_of(self._compile(arguments))
+                return _direct(self._compile(arguments), self._fixed)
         except Exception as error:
             raise fallback.BuildError(f"{self._kernel} cannot be built") from error
 
     def _dispatch(self, arguments: tuple[Any, ...]) -> None:
         if (afterwards := fallback.rehearsal.afterwards) is not None:
-            afterwards.append(partial(setattr, self, "_direct", self._build(arguments)))
+            afterwards.append(partial(setattr, self, "direct", self._build(arguments)))
         elif warming.state.kernels is not None:
             warming.prepare(partial(self._compile, arguments), self._device)
         elif targets.stand_in is not None:
             offline.collect(self._compile(arguments))
         elif targets.interpreting():
             with interpreter.exact_floats(), numpy.errstate(all="ignore"):
-                self._kernel[self._grid](*arguments)
+                self._kernel[self.grid](*arguments)
         else:
             self._hash()
             with torch.cuda.device(self._device):
-                self._direct = _entry_of(self._kernel[self._grid](*arguments, **self._options))
+                self.direct = _direct(self._kernel[self.grid](*arguments, **self._options), self._fixed)
