@@ -6,7 +6,7 @@ import torch
 
 from fusewright.attention import call, operators
 from fusewright.attention.masks.interval import IntervalMask
-from fusewright.runtime import checks
+from fusewright.runtime import checks, library
 
 
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,5 +73,5 @@ def attention(
             mask = mask.with_causal()
         parts, causal = (mask.bounds, mask.by_query, mask.by_key), mask.causal
     options = bool(causal), float(sm_scale), float(soft_cap or 0), bool(deterministic)
-    out, lse = operators.forward(q, k, v, sinks, *parts, *options)
+    out, lse = library.call(operators.forward, (q, k, v, sinks, *parts), *options)
     return (out, lse) if return_lse else out

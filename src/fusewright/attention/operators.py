@@ -91,7 +91,9 @@ def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bounds, Tensor? by_query, Tensor? by_key"
 _SCALARS = "bool causal, float sm_scale, float soft_cap, bool deterministic"
-forward = library.define(f"attention({_TENSORS}, {_SCALARS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+forward = library.define(
+    f"attention({_TENSORS}, {_SCALARS}) -> (Tensor, Tensor)", _forward, _fake_forward, shortcut=True
+)
 # It gives the gradients of q, k, v and any sinks.
 backward = library.define(
     f"attention_backward({_TENSORS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_SCALARS}) -> Tensor[]",

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fusewright.attention.config import Config, Tiling
 from fusewright.attention.entry import Tensors
+from fusewright.runtime.hopper import TensorDescriptor
 
 MATRIX_LAYOUT, VECTOR_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4), gl.NVMMASharedLayout(0, 32, rank=1)
 UNUSED_STRIDE = 8  # for a dimension of one element, whose own stride may be anything
