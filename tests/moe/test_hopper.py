@@ -7,6 +7,7 @@ import torch
 
 import fusewright
 from fusewright.harness import accuracy, checking
+from fusewright.harness.families.moe import tilings
 from fusewright.harness.families.moe.checks import hopper_configs
 from fusewright.moe import config
 from fusewright.runtime.target import SM_90
@@ -14,8 +15,8 @@ from fusewright.runtime.target import SM_90
 CASES = {case.name: case for case in hopper_configs()}
 
 
-def chosen(tokens, top_k, experts, hidden, inner, shards=1):
-    packing, dtype = config.Packing(4, 64, torch.bfloat16), torch.bfloat16
+def chosen(tokens, top_k, experts, hidden, inner, shards=1, bits=4):
+    packing, dtype = config.Packing(bits, 64, torch.bfloat16), torch.bfloat16
     gated = config.Projection(inner, hidden, (packing, packing), "silu", top_k, dtype, hidden, dtype)
     down = config.Projection(hidden, inner, (packing,), None, 1, dtype, inner, dtype)
     routing = config.Routing(tokens, top_k, experts // shards, True, experts, summed=True)
@@ -26,12 +27,37 @@ def chosen(tokens, top_k, experts, hidden, inner, shards=1):
 def test_token_counts_fall_into_a_few_buckets(shape):
     configs = [chosen(tokens, *shape) for tokens in range(1, 5000)]
     assert len(list(itertools.groupby(configs))) <= 8
-    assert (configs[0].tilings[0].kernel, configs[-1].tilings[0].kernel) == ("few", "many")
+    assert (configs[0].tilings[0].kernel, configs[-1].tilings[0].kernel) in (("spread", "many"), ("few", "many"))
 
 
 @pytest.mark.parametrize("tokens", [4, 32, 128, 4096])
 def test_a_shard_gets_the_seats_of_the_whole_layer(tokens):
     assert chosen(tokens, 8, 128, 2048, 768, shards=4).seats == chosen(tokens, 8, 128, 2048, 768).seats
+
+
+def test_spread_blocks_fit_beside_each_other_and_not_beside_their_like():
+    seen, whole = set(), SM_90.shared_bytes + 1024  # each block also has 1 KiB that the driver keeps
+    sides = 128, 512, 768, 1408, 2048, 2816
+    for tokens, top_k, hidden, inner, bits in itertools.product((1, 2, 4), (1, 6, 10), sides, sides, (2, 4, 8)):
+        first, second = chosen(tokens, top_k, 512, hidden, inner, bits=bits).tilings
+        assert (first.kernel == "spread") == (second.kernel == "spread_summed")
+        if first.kernel == "spread":
+            seen.add(first.warps)
+            tile = 256 * bits + 128
+            ring = first.warps * (2 * tile * first.stages + 128 * config.padded(first.tiles))
+            shared = max(ring, 1024 * config.SPREAD_KIB) + 1024, second.warps * second.stages * tile + 1024
+            registers = [32 * each.warps * each.registers for each in (first, second)]
+            assert sum(shared) <= whole < 2 * shared[0]
+            assert sum(registers) <= 65536 < 2 * registers[1]
+            assert tokens * top_k * -(-inner // (16 * first.tiles)) <= SM_90.multiprocessors
+    assert seen == {8, 16}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "/1-seat/" in name])
+def test_one_seat_cases_reach_the_kernel_that_they_name(name):
+    used = {tiling.kernel: tiling for _, _, tiling in tilings.uses(CASES[name].build, SM_90)}
+    assert ("summed" in name, "spread" in name) == ("summed" in used, "spread" in used)
+    assert "ring" not in name or used["spread"].warps == 16
 
 
 @pytest.mark.gpu
@@ -53,6 +79,7 @@ def test_each_tiling_is_right_and_repeats_its_bits(backend, inputs, name):
         first, verdict = checking.attempt(trial)
     assert verdict.problem is None
     assert ("summed" in name) == (calls[0].config.tilings[-1].kernel == "summed")
+    assert ("spread" in name) == (calls[0].config.tilings[0].kernel == "spread")
     assert "-seat" not in name or f"/{calls[0].config.seats}-seat" in name
     assert all(torch.equal(trial.call()["out"], first["out"]) for _ in range(20))
 

@@ -14,6 +14,7 @@ MOST_TOP_K = 1024
 MOST_ROUTES = 2**28  # the grouping counts seats in 32 bits
 MOST_UNGROUPED_ROUTES = 32
 MOST_SUMMED_ROUNDS = 16
+SPREAD_KIB = 114  # the least shared memory of a "spread" block: just over half of a multiprocessor's
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,17 @@ class Projection:
 
 @dataclass(frozen=True)
 class Tiling:
-    kernel: str  # "portable", "few", "many" or "summed"
+    kernel: str  # "portable", "few", "many", "summed", "spread" or "spread_summed"
     tiles: int  # of 16 rows, for one program; on Hopper, in each of its slabs
     warps: int  # "few": a multiple of `tiles`, since warps may also split the steps. "many": of each role
-    stages: int  # "summed": its rounds
+    stages: int  # if it `sums`: its rounds
     slabs: int = 1  # gate and up are one each
+    registers: int | None = None  # of a thread, where two kernels must share a multiprocessor
+
+    @property
+    def sums(self) -> bool:
+        """Whether the projection also weights and adds up each token's routes."""
+        return self.kernel in ("summed", "spread_summed")
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,27 @@ def _summed_tiling(routing: Routing, down: Projection, target: Target) -> Tiling
     return Tiling("summed", 1, 8, rounds) if fits and rounds <= MOST_SUMMED_ROUNDS else None
 
 
+def _spread_tilings(routing: Routing, gated: Projection, down: Projection, target: Target) -> list[Tiling] | None:
+    """Only if each kernel needs at most one block on a multiprocessor, and the two blocks fit there together."""
+    if routing.routes == 0 or max(routing.routes, routing.tokens * _ceil(down.rows, 16)) > target.multiprocessors:
+        return None
+    rounds = _ceil(routing.top_k * _ceil(down.columns, 128), 16)
+    room = target.shared_bytes - 1024 - rounds * 16 * _tile_bytes(down, 1)
+    tiles = _ceil(_ceil(gated.rows, 16), target.multiprocessors // routing.routes)
+    turns = _ceil(gated.columns, 8 * 128)  # that eight warps take for a tile
+    if room < SPREAD_KIB * 1024 or not 0 < tiles * turns <= 12 or tiles > 8:  # the kernel is unrolled
+        return None
+
+    def stages(warps: int) -> int:
+        return (room - padded(tiles) * warps * 128) // (warps * _tile_bytes(gated, 2))
+
+    if stages(8) >= tiles * turns:  # every weight is fetched at once
+        return [Tiling("spread", tiles, 8, tiles * turns, 2, 64), Tiling("spread_summed", 1, 16, rounds, 1, 96)]
+    if turns == 2 and stages(16) >= 2:  # more warps refill a ring sooner
+        return [Tiling("spread", tiles, 16, stages(16), 2, 56), Tiling("spread_summed", 1, 16, rounds, 1, 72)]
+    return None
+
+
 def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
     """Stages fill the shared memory that the results do not need on their way out."""
     slabs = 2 if len(projection.packings) == 2 or jobs * _ceil(projection.rows, 256) >= target.multiprocessors else 1
@@ -163,8 +191,8 @@ def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], ta
             seats //= 2
     jobs = experts * max(1, _ceil(int(each), seats))
     tilings = [(_few_tiling if seats <= 16 else _many_tiling)(spec, seats, jobs, target) for spec in projections]
-    if kind == "routes" and routing.summed:
-        tilings[1] = _summed_tiling(routing, projections[1], target) or tilings[1]
+    if kind == "routes" and routing.summed and (summed := _summed_tiling(routing, projections[1], target)):
+        tilings = _spread_tilings(routing, projections[0], projections[1], target) or [tilings[0], summed]
     return Config(kind, seats, tuple(tilings))
 
 

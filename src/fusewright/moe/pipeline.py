@@ -19,7 +19,7 @@ def projection(
 
         x, out, codes, factors, bias, up_codes, up_factors, up_bias, job_experts, job_routes, expert_map
 
-    A "summed" one takes the place of the combination too, and is called with
+    One that `sums` takes the place of the combination too, and is called with
 
         x, out, codes, factors, bias, ids, weights, expert_map
 
@@ -50,7 +50,7 @@ def make_pipeline(
             (launch, (routes, spec.width), spec.out_dtype, slice(start, start + count), (None,) * (6 - count))
         )
         start += count
-    if config.tilings[-1].kernel == "summed":
+    if config.tilings[-1].sums:
         finish, _, _, last, _ = stages.pop()
     else:
         ending = combine.clearing if summed_dtype is None else combine.combination

@@ -7,6 +7,7 @@ from fusewright.moe.config import Config, Projection, Routing, Tiling, job_count
 from fusewright.moe.hopper.entry import Spec, project
 from fusewright.moe.hopper.few import project_few
 from fusewright.moe.hopper.many import project_many
+from fusewright.moe.hopper.spread import project_spread, project_spread_summed
 from fusewright.moe.hopper.summed import project_summed
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.target import Target
@@ -29,13 +30,20 @@ def projection(
         stages=tiling.stages,
         second=not gated and len(config.tilings) > 1,
     ).wrapped()
+    table, shape = (routing.known_ids, routing.experts), (routing.top_k, spec.rows, spec.columns, compiled_for)
+    options = dict(num_warps=tiling.warps, launch_pdl=True)
+    if tiling.kernel == "spread":
+        fixed = *table, spec.x_stride, *shape
+        return Launch(project_spread, device, (items,), *fixed, maxnreg=tiling.registers, **options)
+    by_token = (routing.tokens * -(-spec.rows // layout.TILE),)
+    if tiling.kernel == "spread_summed":
+        fixed = *table, *shape, tiling.registers
+        return Launch(project_spread_summed, device, by_token, *fixed, maxnreg=tiling.registers, **options)
     if tiling.kernel == "summed":
-        fixed = routing.known_ids, routing.experts, routing.top_k, spec.rows, spec.columns, compiled_for
-        grid = (routing.tokens * -(-spec.rows // layout.TILE),)
-        return Launch(project_summed, device, grid, *fixed, num_warps=tiling.warps, launch_pdl=True)
+        return Launch(project_summed, device, by_token, *table, *shape, **options)
     return Launch(
         project, device, (min(items, target.multiprocessors) if many else items,),
         routing.routes, routing.known_ids, routing.experts, spec.fanout, items, spec.x_stride, spec.rows, spec.columns,
         compiled_for, project_many if many else project_few,
-        num_warps=tiling.warps, launch_pdl=True, **(dict(maxnreg=168) if many else {}),
+        **options, **(dict(maxnreg=168) if many else {}),
     )  # fmt: skip

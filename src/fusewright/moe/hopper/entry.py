@@ -117,7 +117,7 @@ def slab_tile(item, SLAB: gl.constexpr, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _biased(sums, bias, call, item, rows):
+def biased(sums, bias, call, item, rows):
     if bias is not None:
         sums += gl.load(bias + item.expert.to(gl.int64) * call.rows + rows, rows < call.rows, 0.0).to(gl.float32)
     return sums
@@ -132,8 +132,8 @@ def store_results(call, item, sums, first_row, routes, SPEC: gl.constexpr):
     targets = call.out + routes.to(gl.int64) * call.rows
     for slab in gl.static_range(len(sums) if SPEC.activation is None else 1):
         start = 16 * slab_tile(item, slab, SPEC)
-        result = _biased(sums[slab], call.matrix.bias, call, item, start + own)
+        result = biased(sums[slab], call.matrix.bias, call, item, start + own)
         if SPEC.activation is not None:
-            result = activate(result, _biased(sums[1], call.up.bias, call, item, start + own), SPEC.activation)
+            result = activate(result, biased(sums[1], call.up.bias, call, item, start + own), SPEC.activation)
         result = gl.convert_layout(result.to(call.out.dtype.element_ty).permute((1, 0)), routes.type.layout)
         gl.store(targets + (start + columns), result, (routes >= 0) & (start + columns < call.rows))

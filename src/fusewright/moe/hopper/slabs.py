@@ -92,8 +92,8 @@ def _own_tiles(buffer, slot, FIRST: gl.constexpr):
 
 
 @gluon.jit
-def load_tiles(slab, slot, FIRST: gl.constexpr):
-    """Warp w takes tile FIRST + w. Gives each half's words, as [warps, 32], and the factors [warps, 8 × count]."""
+def load_words(slab, slot, FIRST: gl.constexpr):
+    """Warp w takes tile FIRST + w. Gives each half's words, as [warps, 32]."""
     WARPS: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [WARPS, 1], [1, 0])
     left, right = (), ()
@@ -102,5 +102,11 @@ def load_tiles(slab, slot, FIRST: gl.constexpr):
             both = _own_tiles(slab.codes[part], slot, FIRST).slice(64 * word, 64, dim=1).load(layout)
             first, second = gl.split(both.reshape([WARPS, 32, 2]))
             left, right = left + (first,), right + (second,)
-    factors = _own_tiles(slab.factors, slot, FIRST).load(_quad_layout(WARPS, slab.factors.shape[2] // 8))
-    return (left, right), factors
+    return left, right
+
+
+@gluon.jit
+def load_tiles(slab, slot, FIRST: gl.constexpr):
+    """The words, and the factors [warps, 8 × count]."""
+    layout: gl.constexpr = _quad_layout(gl.num_warps(), slab.factors.shape[2] // 8)
+    return load_words(slab, slot, FIRST), _own_tiles(slab.factors, slot, FIRST).load(layout)

@@ -40,7 +40,7 @@ def _fetch_tiles(slab, round, matrix, tiles, used, BITS: gl.constexpr):
 
 
 @gluon.jit
-def _choices(call, weights, token, choices, TOP_K: gl.constexpr):
+def chosen(call, weights, token, choices, TOP_K: gl.constexpr):
     """Each choice's place in the table, and its weight. They are -1 and 0 for no expert."""
     ids = gl.load(call.job_experts + token * TOP_K + choices, choices < TOP_K, -1)
     shares = gl.load(weights + token * TOP_K + choices, choices < TOP_K).to(gl.float32)
@@ -65,7 +65,7 @@ def project_summed(
     # The call's own inputs are ready: its first projection waited for them before it admitted this kernel.
     slots, shares = (), ()
     for round in gl.static_range(SPEC.stages):
-        slot, share = _choices(call, weights, token, (round * WARPS + warps) // STEPS, TOP_K)
+        slot, share = chosen(call, weights, token, (round * WARPS + warps) // STEPS, TOP_K)
         slots, shares = slots + (slot,), shares + (share,)
     slab = allocate_slabs(call, WARPS, SPEC)[0]
     for round in gl.static_range(SPEC.stages):
@@ -94,7 +94,7 @@ def project_summed(
     sums = gl.sum(gl.where(seats == 0, sums, 0.0), 2)  # the lone route stands in all eight
     if bias is not None:
         for first_choice in gl.static_range(0, TOP_K, WARPS):
-            slot, share = _choices(call, weights, token, first_choice + warps, TOP_K)
+            slot, share = chosen(call, weights, token, first_choice + warps, TOP_K)
             present = (slot >= 0)[:, None] & (rows < ROWS)[None, :]
             sums += gl.load(bias + slot[:, None] * ROWS + rows[None, :], present, 0.0).to(gl.float32) * share[:, None]
     total = gl.sum(gl.convert_layout(sums, gl.BlockedLayout([WARPS, 1], [2, 16], [WARPS, 1], [1, 0])), 0)

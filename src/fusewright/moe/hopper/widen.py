@@ -25,7 +25,7 @@ def _place(bits, lower, dtype):
 
 
 @gluon.constexpr_function
-def _offset(bits, lower, dtype):
+def code_offset(bits, lower, dtype):
     return -128.0 if bits > _significand(dtype) else float(1 << _significand(dtype) - _place(bits, lower, dtype))
 
 
@@ -44,6 +44,12 @@ def _run(first, count):
 @gluon.constexpr_function
 def _power(exponent, dtype):
     return _twice(exponent + (127 if dtype.is_bf16() else 15) << _significand(dtype))
+
+
+@gluon.constexpr_function
+def ones(dtype):
+    """A pair of them, as an int32."""
+    return _power(0, dtype)
 
 
 @gluon.constexpr_function
@@ -105,13 +111,18 @@ def _mxfp4_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
 
 
 @gluon.jit
+def widen_pair(words, PAIR: gl.constexpr, MXFP4: gl.constexpr, DTYPE: gl.constexpr):
+    return _mxfp4_pair(words, PAIR, DTYPE) if MXFP4 else _affine_pair(words, PAIR, DTYPE)
+
+
+@gluon.jit
 def widen(words, PART: gl.constexpr, PARTS: gl.constexpr, MXFP4: gl.constexpr, DTYPE: gl.constexpr):
     """One of PARTS runs of a half's columns, as [warps, 16, 64 / PARTS]. Codes have their row's offset added."""
     COUNT: gl.constexpr = 16 // PARTS
     WARPS: gl.constexpr = words[0].shape[0]
     pairs = ()
     for index in gl.static_range(PART * COUNT, (PART + 1) * COUNT):
-        pairs += (_mxfp4_pair(words, index, DTYPE) if MXFP4 else _affine_pair(words, index, DTYPE),)
+        pairs += (widen_pair(words, index, MXFP4, DTYPE),)
     for _level in gl.static_range(4 if PARTS == 1 else 3):
         joined = ()
         for first in gl.static_range(len(pairs) // 2):
@@ -149,5 +160,5 @@ def group_factors(factors, GROUP: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.co
         scale = _pick(stack, 2 * GROUP).to(gl.float32)
         bias = gl.convert_layout(_pick(stack, 2 * GROUP + 1).to(gl.float32), scale.type.layout, assert_trivial=True)
         rows = gl.arange(0, 16, gl.SliceLayout(0, scale.type.layout))[None, :]
-        offset = gl.where(rows < 8, _offset(BITS, 0, DTYPE), _offset(BITS, 1, DTYPE))
+        offset = gl.where(rows < 8, code_offset(BITS, 0, DTYPE), code_offset(BITS, 1, DTYPE))
         return scale, bias, offset.broadcast_to(scale.shape)
