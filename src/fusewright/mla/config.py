@@ -27,11 +27,11 @@ class Shape:
 
 @dataclass(frozen=True)
 class Tiling:
-    kernel: str  # "portable", "narrow" or "wide"
+    kernel: str  # "portable", "narrow", "mxfp4" or "wide"
     rows: int  # query rows of a group
     tokens: int  # keys of a tile
     stages: int
-    registers: tuple[int, ...] = ()  # for a thread of each warp role, in the order that the kernel lists them
+    registers: tuple[int, ...] = ()  # for a thread of each warpgroup, in the order that the kernel lists them
     warps: int = 4  # on Hopper, of each role
     merge_warps: int = 8
     merge_registers: int = 128
@@ -63,8 +63,9 @@ def _hopper_tiling(shape: Shape) -> Tiling:
         return Tiling("narrow", 32, 64, stages, (240, 56, 72, 144))
 
     stages = 1024 // shape.latent
-    if shape.format == "mxfp4":  # two scorers, since unpacking takes the longest
-        return Tiling("narrow", 16, 64, stages, (112, 56, 56, 128, 128))
+    if shape.format == "mxfp4":
+        stages = 4 if shape.latent == 256 else 2 if shape.mixed else 3
+        return Tiling("mxfp4", 16, 64, stages, (112, 56, 56, 128, 128))
     if shape.query_rows <= 16 and not shape.mixed:  # leaves registers for the merge to start up beside it
         return Tiling("narrow", 16, 64, stages, (120, 56, 48, 96), merge_registers=96)
     if shape.query_rows <= 32 or shape.mixed:

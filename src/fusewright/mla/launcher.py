@@ -91,8 +91,9 @@ def _kernels(tiling: config.Tiling) -> tuple[Any, list[tuple[Any, dict[str, int]
         return portable.entry, [decode, (portable.mla_merge_portable, dict(num_warps=tiling.merge_warps))]
 
     from fusewright.mla.hopper import entry, merge, narrow, wide
+    from fusewright.mla.hopper.mxfp4.kernel import mla_decode_mxfp4
 
-    body = wide.mla_decode_wide if tiling.kernel == "wide" else narrow.mla_decode_narrow
+    body = {"wide": wide.mla_decode_wide, "narrow": narrow.mla_decode_narrow, "mxfp4": mla_decode_mxfp4}[tiling.kernel]
     decode = body, dict(num_warps=tiling.warps, maxnreg=sum(tiling.registers) // len(tiling.registers))
     return entry, [decode, (merge.mla_merge, dict(num_warps=tiling.merge_warps, maxnreg=tiling.merge_registers))]
 

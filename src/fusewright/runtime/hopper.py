@@ -14,6 +14,7 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7; s
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class _Address(NamedTuple):
@@ -128,6 +129,12 @@ def row_owner_layout(lanes, elements):
 def opaque_zero(count):
     """A zero that the compiler cannot see through. Indexing by it keeps addresses from being hoisted, and spilled."""
     return count >> 31
+
+
+@gluon.jit
+def opaque(turn):
+    """The same number. In a ring of three the compiler would keep a counter for each address made from it, and spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [turn], gl.int32, True, 1)
 
 
 @gluon.constexpr_function

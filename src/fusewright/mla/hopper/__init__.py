@@ -1,4 +1,4 @@
-"""MLA decode in Gluon, for sm_90. docs/mla.md describes the two kernels."""
+"""MLA decode in Gluon, for sm_90. docs/mla.md describes the kernels."""
 
 from triton.experimental import gluon
 

@@ -12,14 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from fusewright.mla import addressing, schedule
+from fusewright.mla.hopper.mxfp4.factors import allocate_factors
 from fusewright.mla.hopper.start import find_start
 from fusewright.runtime.hopper import (
     copy_async,
     copy_tile,
     make_ring,
+    opaque,
     plain_layout,
     prefetch,
-    publish,
     publish_copies,
     reserve,
     tile_layout,
@@ -31,7 +32,7 @@ class Keys(NamedTuple):
 
     latent: Any  # a buffer for each chunk of columns
     rope: Any  # one buffer or none
-    scales: Any  # "fp8_block": one buffer. "mxfp4": one for each of the buffers above
+    scales: Any  # "fp8_block": one buffer. "mxfp4": see `allocate_factors`
     ring: Any
 
 
@@ -57,9 +58,9 @@ def allocate_keys(call, CHUNK: gl.constexpr, READERS: gl.constexpr, SPEC: gl.con
         layout: gl.constexpr = tile_layout(4, 32) if SPEC.latent == 512 else plain_layout(2)
         scales = (gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.tokens, SPEC.latent // CHUNK], layout),)
     if SPEC.format == "mxfp4":
-        for _ in gl.static_range(len(latent) + len(rope)):
-            scales += (gl.allocate_shared_memory(gl.bfloat16, [SPEC.stages, SPEC.tokens, 4], plain_layout(2)),)
-    return Keys(latent, rope, scales, make_ring(SPEC.stages, 128 + (SPEC.format == "mxfp4"), READERS))
+        scales = allocate_factors(CHUNK, SPEC)
+    WRITERS: gl.constexpr = 64 + 1 if SPEC.format == "mxfp4" else 128  # the loader's threads, and `factor_role`
+    return Keys(latent, rope, scales, make_ring(SPEC.stages, WRITERS, READERS))
 
 
 @gluon.jit
@@ -70,20 +71,6 @@ def _copy_rows(tile, rows, live, SPEC: gl.constexpr):
     )
     elements = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
     copy_async(tile, rows[:, None] + elements[None, :], live[:, None])
-
-
-@gluon.jit
-def _load_exponents(call, keys, where, live, SPEC: gl.constexpr):
-    """For each MXFP4 buffer, the scale of each quarter of its rows. They have no alignment to copy by."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-    rows = gl.convert_layout(addressing.scale_rows(call, where[0], where[1]), gl.SliceLayout(1, layout), True)[:, None]
-    live = gl.convert_layout(live, gl.SliceLayout(1, layout), True)[:, None]
-    quarters = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-    exponents = ()
-    for chunk in gl.static_range(len(keys.scales)):
-        blocks = 4 * chunk + (quarters if chunk < len(keys.latent) else quarters * SPEC.rope // 128)
-        exponents += (gl.load(rows + blocks.to(gl.int64) * call.strides.scale_column, live, 0),)
-    return exponents
 
 
 @gluon.jit
@@ -108,7 +95,7 @@ def _copy_by_engine(maps, keys, slot, row, SPEC: gl.constexpr):
         copy_tile(maps.scales, [row, 0], full, keys.scales[0].index(slot))
     if maps.rope is not None:
         copy_tile(maps.rope, [row, 0], full, keys.rope[0].index(slot))
-    mbarrier.arrive(full, count=127)  # for the other threads, which have no copies of their own
+    mbarrier.arrive(full, count=32 * gl.num_warps() - 1)  # for the other threads, which have no copies of their own
 
 
 @gluon.jit
@@ -133,20 +120,20 @@ def engine_steps(call, segment, SPEC: gl.constexpr):
 
 @gluon.jit
 def _threads():
-    return gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
 def _prefetch_queries(call, segment, SPEC: gl.constexpr):
     BYTES: gl.constexpr = (SPEC.latent + SPEC.rope) * call.tensors.q.dtype.element_ty.primitive_bitwidth // 8
-    rows = _threads() % 32 * 4 + _threads() // 32  # a warp makes one request at a time
+    rows = _threads() % 32 * gl.num_warps() + _threads() // 32  # a warp makes one request at a time
     real = rows < gl.minimum(addressing.row_count(call, segment), SPEC.rows)
     prefetch(addressing.query_rows(call, segment, rows), BYTES, real)
 
 
 @gluon.jit
 def _prefetch_tiles(call, segment, first_step, COUNT: gl.constexpr, SPEC: gl.constexpr):
-    """Up to four tiles, one for each warp, if each lies in one piece."""
+    """Up to a tile for each warp, if each lies in one piece."""
     if call.maps.latent is not None and call.strides.data_token <= SPEC.row_bytes:
         steps = first_step + _threads() // 32
         first_keys = segment.begin + steps * SPEC.tokens
@@ -154,7 +141,7 @@ def _prefetch_tiles(call, segment, first_step, COUNT: gl.constexpr, SPEC: gl.con
         wanted &= _by_engine(call, segment, first_keys, SPEC)
         pages, places = addressing.key_places(call, segment, first_keys, SPEC)
         prefetch(addressing.key_rows(call, pages, places, SPEC)[0], SPEC.tokens * call.strides.data_token, wanted)
-        if SPEC.format == "mxfp4":
+        if SPEC.format == "mxfp4" and COUNT > 1:
             scale_bytes = (SPEC.tokens - 1) * call.strides.scale_token
             prefetch(addressing.scale_rows(call, pages, places), scale_bytes, wanted & (call.strides.scale_token <= 32))
 
@@ -169,7 +156,9 @@ def _prefetch_start(call, segment, SPEC: gl.constexpr):
 @gluon.jit
 def load_role(call, start, keys, SPEC: gl.constexpr):
     LANES: gl.constexpr = 4 if SPEC.format == "mxfp4" else 8
-    layout: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0]))
+    layout: gl.constexpr = gl.SliceLayout(
+        1, gl.BlockedLayout([1, 8], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
+    )
     cursor, turn = find_start(call, start, _prefetch_start, SPEC), 0
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
@@ -178,25 +167,18 @@ def load_role(call, start, keys, SPEC: gl.constexpr):
         for step in range(segment.steps):
             first_key = segment.begin + step * SPEC.tokens
             tokens = first_key + gl.arange(0, SPEC.tokens, layout)
-            live = tokens < segment.end
-            if SPEC.format == "mxfp4":
-                exponents = _load_exponents(call, keys, addressing.key_places(call, segment, tokens, SPEC), live, SPEC)
-
+            live, ring_turn = tokens < segment.end, opaque(turn) if SPEC.format == "mxfp4" else turn
             if call.maps.latent is not None and _by_engine(call, segment, first_key, SPEC):
                 page, place = addressing.key_places(call, segment, first_key, SPEC)
-                slot = reserve(keys.ring, turn)
+                slot = reserve(keys.ring, ring_turn)
                 _copy_by_engine(call.maps, keys, slot, (page * call.sizes.page_rows + place).to(gl.int32), SPEC)
             else:
                 pages, places = addressing.key_places(call, segment, tokens, SPEC)
-                slot = reserve(keys.ring, turn)
+                slot = reserve(keys.ring, ring_turn)
                 _copy_by_threads(call, keys, slot, pages, places, live, SPEC)
 
-            if SPEC.format == "mxfp4":
-                for chunk in gl.static_range(len(exponents)):
-                    # 2^-127 is the one scale that bf16 holds as a subnormal. 255 becomes infinity, then NaN.
-                    bits = gl.maximum(exponents[chunk].to(gl.int32) << 7, 0x40)
-                    keys.scales[chunk].index(slot).store(bits.to(gl.int16).to(gl.bfloat16, bitcast=True))
-                publish(keys.ring, slot)
+            if SPEC.stages == 2 and SPEC.format == "mxfp4":
+                _prefetch_tiles(call, segment, step + 2, 1, SPEC)
             if SPEC.stages == 2 and SPEC.format == "native" and turn < 2:  # or memory idles until a slot is free
                 _prefetch_tiles(call, segment, step + 1, 1, SPEC)
             turn += 1

@@ -1,8 +1,8 @@
-"""MLA decode for up to 32 query rows a group, in any cache format.
+"""MLA decode for up to 32 query rows a group, over a 16-bit or FP8 cache.
 
 Tokens and columns lie on the 64-row side of every product and query rows on the narrow side, so no work is spent
 on padding. A lone warp leaves its scheduler idle most of the time, so the work is a pipeline of warpgroups: the
-loader, one or two scorers, and the softmax and the accumulator of this file.
+loader, the scorer, and the softmax and the accumulator of this file.
 """
 
 from typing import Any, NamedTuple
@@ -33,10 +33,9 @@ SCORES_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
 
 
 class Handoff(NamedTuple):
-    """What the scorers and the softmax pass on. Each buffer has SLOTS slots, which the accumulator frees."""
+    """What the scorer and the softmax pass on. Each buffer has SLOTS slots, which the accumulator frees."""
 
-    scores: Any  # [rows, tokens] in base 2, for each scorer
-    expanded: Any  # "mxfp4": the values in bf16, for each chunk
+    scores: Any  # [rows, tokens] in base 2
     factors: Any  # "fp8_block": [tokens] for each chunk, then the exponent taken out of those, and 2^-exponent
     scored: Any
     weights: Any  # [rows, tokens]; in "fp8_block" for each chunk
@@ -46,7 +45,7 @@ class Handoff(NamedTuple):
 
 
 @gluon.jit
-def _buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, shape, LAYOUT: gl.constexpr):
+def allocate_buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, shape, LAYOUT: gl.constexpr):
     buffers = ()
     for _ in gl.static_range(COUNT):
         buffers += (gl.allocate_shared_memory(DTYPE, (SLOTS,) + shape, LAYOUT),)
@@ -54,18 +53,16 @@ def _buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, shape, LAYOUT: gl.constex
 
 
 @gluon.jit
-def _allocate_handoff(keys, SCORERS: gl.constexpr, SPEC: gl.constexpr):
+def _allocate_handoff(keys, SPEC: gl.constexpr):
     CHUNKS: gl.constexpr = len(keys.latent)
     BLOCKED: gl.constexpr = SPEC.format == "fp8_block"
-    WIDENED: gl.constexpr = gl.bfloat16 if SPEC.format == "mxfp4" else gl.float16
-    DTYPE: gl.constexpr = keys.latent[0].dtype if SPEC.format == "native" else WIDENED
-    scored = make_ring(SLOTS, SCORERS, 1)
+    DTYPE: gl.constexpr = keys.latent[0].dtype if SPEC.format == "native" else gl.float16
+    scored = make_ring(SLOTS, 1, 1)
     return Handoff(
-        _buffers(SCORERS, gl.float32, (SPEC.rows, SPEC.tokens), SCORES_LAYOUT),
-        _buffers(CHUNKS if SPEC.format == "mxfp4" else 0, DTYPE, (SPEC.tokens, CHUNK), tile_layout(CHUNK)),
-        _buffers(CHUNKS + 2 if BLOCKED else 0, gl.float32, (SPEC.tokens,), plain_layout(1)),
+        gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows, SPEC.tokens], SCORES_LAYOUT),
+        allocate_buffers(CHUNKS + 2 if BLOCKED else 0, gl.float32, (SPEC.tokens,), plain_layout(1)),
         scored,
-        _buffers(CHUNKS if BLOCKED else 1, DTYPE, (SPEC.rows, SPEC.tokens), tile_layout(SPEC.tokens)),
+        allocate_buffers(CHUNKS if BLOCKED else 1, DTYPE, (SPEC.rows, SPEC.tokens), tile_layout(SPEC.tokens)),
         gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows], plain_layout(1)),
         gl.allocate_shared_memory(gl.float32, [SLOTS, SPEC.rows], plain_layout(1)),
         Ring(make_barriers(SLOTS, 1), scored.free),
@@ -88,10 +85,7 @@ def softmax_role(call, start, handoff, SPEC: gl.constexpr):
 
         for step in range(segment.steps):
             slot = acquire(handoff.scored, turn)
-            scores = handoff.scores[0].index(slot).load(ROW_LAYOUT)
-            if len(handoff.scores) > 1:
-                scores += handoff.scores[1].index(slot).load(ROW_LAYOUT)
-            scores = softmax.capped(call, scores, SPEC)
+            scores = softmax.capped(call, handoff.scores.index(slot).load(ROW_LAYOUT), SPEC)
             if SPEC.format == "fp8_block":
                 scores += handoff.factors[CHUNKS].index(slot).load(BY_TOKEN)[None, :]
             seen = gl.arange(0, SPEC.tokens, BY_TOKEN)[None, :] < (limits - step * SPEC.tokens)[:, None]
@@ -108,7 +102,7 @@ def softmax_role(call, start, handoff, SPEC: gl.constexpr):
             row_sum = row_sum * decay + gl.sum(terms, 1)
             if step == segment.steps - 1:
                 handoff.inverse_sums.index(slot).store(softmax.inverse(row_sum))
-            fence_async_shared()  # the tensor cores read what ordinary stores have written, here and in the scorers
+            fence_async_shared()  # the tensor cores read what ordinary stores have written
             publish(handoff.weighed, slot)
             turn += 1
         addressing.store_lse(call, segment, rows, row_max + gl.log2(row_sum), SPEC)
@@ -161,8 +155,7 @@ def _store(outputs, out, factor, count, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = outputs.dtype.element_ty
     for chunk in gl.static_range(len(out)):
         tile = unpack.true_order((out[chunk] * factor[None, :]).to(DTYPE).permute((1, 0)), SPEC.format)
-        # fp32 fills whole sectors as it lies. Beside "mxfp4" and the two terms of fp16 queries there is no room.
-        if DTYPE.primitive_bitwidth == 16 and not (SPEC.format == "mxfp4" and DTYPE.is_fp16()):
+        if DTYPE.primitive_bitwidth == 16:  # fp32 fills whole sectors as it lies
             tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
         rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
         columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]
@@ -183,12 +176,9 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
         for step in range(segment.steps):
             if SPEC.format == "native":
                 out = _add_values(out, keys.latent, turn % SPEC.stages, handoff, turn)
-            elif SPEC.format == "mxfp4":
-                out = _add_values(out, handoff.expanded, turn % SLOTS, handoff, turn)
             else:
                 out = _add_fp8_values(out, keys, handoff, turn)
-            if SPEC.format != "mxfp4":
-                release(keys.ring, turn % SPEC.stages)
+            release(keys.ring, turn % SPEC.stages)
             if step < segment.steps - 1:
                 release(handoff.weighed, turn % SLOTS)
             turn += 1
@@ -206,29 +196,15 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
 
 @gluon.jit
 def mla_decode_narrow(call, SPEC: gl.constexpr):
-    SCORERS: gl.constexpr = len(SPEC.registers) - 2
-    start, keys = allocate_start(), allocate_keys(call, CHUNK, SCORERS if SPEC.format == "mxfp4" else 1, SPEC)
-    handoff = _allocate_handoff(keys, SCORERS, SPEC)
-    if SCORERS == 1:
-        gl.warp_specialize(
-            [
-                (accumulate_role, (call, start, keys, handoff, SPEC)),
-                (load_role, (call, start, keys, SPEC)),
-                (softmax_role, (call, start, handoff, SPEC)),
-                (score_role, (call, start, keys, handoff, 0, SPEC)),
-            ],
-            [4, 4, 4],
-            SPEC.registers,
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (accumulate_role, (call, start, keys, handoff, SPEC)),
-                (load_role, (call, start, keys, SPEC)),
-                (softmax_role, (call, start, handoff, SPEC)),
-                (score_role, (call, start, keys, handoff, 0, SPEC)),
-                (score_role, (call, start, keys, handoff, 1, SPEC)),
-            ],
-            [4, 4, 4, 4],
-            SPEC.registers,
-        )
+    start, keys = allocate_start(), allocate_keys(call, CHUNK, 1, SPEC)
+    handoff = _allocate_handoff(keys, SPEC)
+    gl.warp_specialize(
+        [
+            (accumulate_role, (call, start, keys, handoff, SPEC)),
+            (load_role, (call, start, keys, SPEC)),
+            (softmax_role, (call, start, handoff, SPEC)),
+            (score_role, (call, start, keys, handoff, SPEC)),
+        ],
+        [4, 4, 4],
+        SPEC.registers,
+    )

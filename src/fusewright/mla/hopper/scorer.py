@@ -1,4 +1,4 @@
-"""The warp role of the narrow kernel that multiplies keys by queries. All that depends on how keys are packed."""
+"""The warp role of the narrow kernel that multiplies keys by queries."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,7 +14,6 @@ from fusewright.runtime.hopper import (
     opaque_zero,
     product_layout,
     publish,
-    release,
     reserve,
     row_owner_layout,
     tile_layout,
@@ -25,20 +24,17 @@ ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a
 
 
 @gluon.jit
-def _allocate_queries(call, buffers, FIRST: gl.constexpr, SPEC: gl.constexpr):
+def _allocate_queries(call, buffers, SPEC: gl.constexpr):
     """For each chunk a tuple of tiles. bf16 keys take fp16 queries as two bf16 terms, which loses nothing."""
     tiles = ()
     for chunk in gl.static_range(len(buffers)):
-        tiles += (
-            _allocate_query(call, buffers[chunk], CHUNK if (FIRST + chunk) * CHUNK < SPEC.latent else SPEC.rope, SPEC),
-        )
+        tiles += (_allocate_query(call, buffers[chunk], CHUNK if chunk * CHUNK < SPEC.latent else SPEC.rope, SPEC),)
     return tiles
 
 
 @gluon.jit
 def _allocate_query(call, buffer, COLUMNS: gl.constexpr, SPEC: gl.constexpr):
-    WIDENED: gl.constexpr = gl.bfloat16 if SPEC.format == "mxfp4" else gl.float16
-    DTYPE: gl.constexpr = WIDENED if buffer.dtype.is_int16() else buffer.dtype
+    DTYPE: gl.constexpr = gl.float16 if buffer.dtype.is_int16() else buffer.dtype
     terms = ()
     for _ in gl.static_range(2 if DTYPE.is_bf16() and call.tensors.q.dtype.element_ty.is_fp16() else 1):
         terms += (gl.allocate_shared_memory(DTYPE, [1, SPEC.rows, COLUMNS], tile_layout(COLUMNS)),)
@@ -64,20 +60,20 @@ def _powers_above(peaks, LEAST: gl.constexpr):
 
 
 @gluon.jit
-def _load_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
+def _load_queries(call, segment, tiles, SPEC: gl.constexpr):
     rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, ROW_LAYOUT))
     source, real = addressing.query_rows(call, segment, rows), rows < addressing.row_count(call, segment)
     chunks = ()
     for chunk in gl.static_range(len(tiles)):
-        columns = (FIRST + chunk) * CHUNK + gl.arange(0, tiles[chunk][0].shape[1], gl.SliceLayout(0, ROW_LAYOUT))
+        columns = chunk * CHUNK + gl.arange(0, tiles[chunk][0].shape[1], gl.SliceLayout(0, ROW_LAYOUT))
         chunks += (gl.load(source[:, None] + columns[None, :], real[:, None], 0.0),)
     return chunks
 
 
 @gluon.jit
-def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr):
+def _stage_queries(call, segment, tiles, SPEC: gl.constexpr):
     """Puts the group's queries into shared memory. Returns what each row's products are to be multiplied by."""
-    chunks = _load_queries(call, segment, tiles, FIRST, SPEC)
+    chunks = _load_queries(call, segment, tiles, SPEC)
     scale = gl.full([SPEC.rows], 1.0, gl.float32, gl.SliceLayout(0, product_layout(SPEC.rows)))
     NORMALISED: gl.constexpr = chunks[0].dtype.is_bf16() and tiles[0][0].dtype.is_fp16()
     if NORMALISED:  # bf16 outranges fp16, so each row is brought to just under 2^15
@@ -89,14 +85,14 @@ def _stage_queries(call, segment, tiles, FIRST: gl.constexpr, SPEC: gl.constexpr
         scale = gl.convert_layout(1.0 / inverse, scale.type.layout)
         if SPEC.rows > 16:  # too many to keep in registers, so they are read again
             barrier()
-            chunks = _load_queries(call, segment, tiles, FIRST, SPEC)
+            chunks = _load_queries(call, segment, tiles, SPEC)
     for chunk in gl.static_range(len(tiles)):
         q = chunks[chunk]
         if NORMALISED:
             q = q.to(gl.float32) * inverse[:, None]
         elif q.dtype != tiles[chunk][0].dtype:
             q = q.to(gl.float16).to(gl.float32)
-        if SPEC.format != "fp8_block" or (FIRST + chunk) * CHUNK < SPEC.latent:  # whose RoPE columns are not packed
+        if SPEC.format != "fp8_block" or chunk * CHUNK < SPEC.latent:  # whose RoPE columns are not packed
             q = unpack.query_order(q, SPEC.format)
         tiles[chunk][0].store(q.to(tiles[chunk][0].dtype))
         if len(tiles[chunk]) == 2:
@@ -122,29 +118,20 @@ def _native_scores(buffers, slot, queries, unused):
 
 
 @gluon.jit
-def _load_packed(buffers, scales, chunk: gl.constexpr, slot, PRODUCT: gl.constexpr):
-    if len(scales) == 0:
-        return (buffers[chunk].index(slot).load(unpack.operand_layout(PRODUCT)),)
-    else:
-        return unpack.load_mxfp4(buffers[chunk].index(slot), scales[chunk].index(slot))
+def _load_packed(buffer, slot, PRODUCT: gl.constexpr):
+    return buffer.index(slot).load(unpack.operand_layout(PRODUCT))
 
 
 @gluon.jit
-def _packed_scores(buffers, scales, slot, queries, unused, expanded_tiles):
+def _fp8_scores(buffers, slot, queries, unused):
     """While the tensor cores multiply one chunk, the next is widened and the one after that is loaded."""
     PRODUCT: gl.constexpr = unused.type.layout
-    pending, ahead = unused, _load_packed(buffers, scales, 0, slot, PRODUCT)
+    pending, ahead = unused, _load_packed(buffers[0], slot, PRODUCT)
     for chunk in gl.static_range(len(buffers)):
         packed = ahead
         if chunk + 1 < len(buffers):
-            ahead = _load_packed(buffers, scales, chunk + 1, slot, PRODUCT)
-        if len(scales) == 0:
-            widened = unpack.fp8_keys(*packed)
-        else:
-            expanded = unpack.expand_mxfp4(*packed)
-            if chunk < len(expanded_tiles):
-                expanded_tiles[chunk].store(unpack.mxfp4_values(expanded))
-            widened = unpack.mxfp4_keys(expanded, PRODUCT)
+            ahead = _load_packed(buffers[chunk + 1], slot, PRODUCT)
+        widened = unpack.fp8_keys(packed)
         pending = _multiply(widened, queries[chunk], pending, chunk > 0)
         if chunk > 0:
             warpgroup_mma_wait(len(queries[chunk]), deps=[operand])  # noqa: F821 (frees that chunk's registers)
@@ -172,13 +159,13 @@ def _block_scales(buffer, LAYOUT: gl.constexpr):
 def _block_scores(keys, slot, queries, unused, scales):
     """Each chunk has a product of its own, since each has a scale of its own."""
     PRODUCT: gl.constexpr = unused.type.layout
-    scores, ahead = unused, _load_packed(keys.latent, (), 0, slot, PRODUCT)
+    scores, ahead = unused, _load_packed(keys.latent[0], slot, PRODUCT)
     if len(keys.rope) > 0:
         scores = _native_scores(keys.rope, slot, queries[len(scales) :], unused)
     for chunk in gl.static_range(len(scales)):
-        widened = unpack.fp8_keys(*ahead)
+        widened = unpack.fp8_keys(ahead)
         if chunk + 1 < len(scales):
-            ahead = _load_packed(keys.latent, (), chunk + 1, slot, PRODUCT)
+            ahead = _load_packed(keys.latent[chunk + 1], slot, PRODUCT)
         product = warpgroup_mma_wait(0, deps=[_multiply(widened, queries[chunk], unused, False), widened])[0]
         scores += product * scales[chunk][:, None]
     return scores
@@ -198,20 +185,16 @@ def _store_block_factors(scales, factors, slot):
 
 
 @gluon.jit
-def score_role(call, start, keys, handoff, INDEX: gl.constexpr, SPEC: gl.constexpr):
-    """Scorer INDEX takes its share of the chunks. The last also takes the RoPE columns."""
+def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(SPEC.rows)
-    SHARE: gl.constexpr = len(keys.latent) // len(handoff.scores)
-    FIRST: gl.constexpr = INDEX * SHARE
-    END: gl.constexpr = FIRST + SHARE + (len(keys.rope) if INDEX == len(handoff.scores) - 1 else 0)
-    buffers = (keys.latent + keys.rope)[FIRST:END]
-    query_tiles = _allocate_queries(call, buffers, FIRST, SPEC)
+    buffers = keys.latent + keys.rope
+    query_tiles = _allocate_queries(call, buffers, SPEC)
     unused = gl.zeros([SPEC.tokens, SPEC.rows], gl.float32, PRODUCT)
 
     cursor, turn = await_start(start, SPEC), 0
     while schedule.has_work(cursor):
         segment, cursor = schedule.advance(call, cursor, SPEC)
-        scale = _stage_queries(call, segment, _indexed(query_tiles, opaque_zero(turn)), FIRST, SPEC)[None, :]
+        scale = _stage_queries(call, segment, _indexed(query_tiles, opaque_zero(turn)), SPEC)[None, :]
         for step in range(segment.steps):
             queries = _indexed(query_tiles, opaque_zero(turn))
             slot = acquire(keys.ring, turn)
@@ -220,21 +203,14 @@ def score_role(call, start, keys, handoff, INDEX: gl.constexpr, SPEC: gl.constex
             if SPEC.format == "native":
                 scores = _native_scores(buffers, slot, queries, unused)
             elif SPEC.format == "fp8":
-                scores = _packed_scores(buffers, (), slot, queries, unused, ())
-            elif SPEC.format == "fp8_block":
+                scores = _fp8_scores(buffers, slot, queries, unused)
+            else:
                 scales = _block_scales(keys.scales[0].index(slot), gl.SliceLayout(1, PRODUCT))
                 scores = _block_scores(keys, slot, queries, unused, scales)
 
             handoff_slot = reserve(handoff.scored, turn)
             if SPEC.format == "fp8_block":
                 _store_block_factors(scales, handoff.factors, handoff_slot)
-            if SPEC.format == "mxfp4":
-                tiles = ()
-                for chunk in gl.static_range(FIRST, FIRST + SHARE):
-                    tiles += (handoff.expanded[chunk].index(handoff_slot),)
-                scores = _packed_scores(buffers, keys.scales[FIRST:END], slot, queries, unused, tiles)
-            handoff.scores[INDEX].index(handoff_slot).store((scores * scale).permute((1, 0)))
+            handoff.scores.index(handoff_slot).store((scores * scale).permute((1, 0)))
             publish(handoff.scored, handoff_slot)
-            if SPEC.format == "mxfp4":
-                release(keys.ring, slot)
             turn += 1

@@ -12,8 +12,6 @@ from fusewright.mla import addressing, schedule
 from fusewright.runtime.hopper import Ring, acquire, make_barriers, plain_layout, publish
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 
-FIELDS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # every thread holds all four
-
 
 class Start(NamedTuple):
     cursor: Any
@@ -31,6 +29,12 @@ def allocate_start():
 def scan_lanes():
     """Each warp holds them all, so that a scan needs no barrier."""
     return gl.arange(0, schedule.SCAN, gl.BlockedLayout([schedule.SCAN // 32], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def _field_index():
+    """Every thread holds all four."""
+    return gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -54,7 +58,8 @@ def find_start(call, start, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
             same_page = addressing.key_places(call, segment, segment.begin, SPEC)[0] == page
             settled, waited = schedule.still_holds(call, scan_lanes(), costs, SPEC) & same_page, True
 
-    fields, index = gl.zeros([4], gl.int32, FIELDS), gl.arange(0, 4, FIELDS)
+    index = _field_index()
+    fields = gl.zeros_like(index)
     for field in gl.static_range(4):
         fields = gl.where(index == field, cursor[field], fields)
     start.cursor.store(fields)
@@ -66,7 +71,8 @@ def find_start(call, start, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
 def await_start(start, SPEC: gl.constexpr):
     await_inputs(SPEC.overlap)
     acquire(start.ring, 0)
-    fields, index, values = start.cursor.load(FIELDS), gl.arange(0, 4, FIELDS), ()
+    index = _field_index()
+    fields, values = start.cursor.load(index.type.layout), ()
     for field in gl.static_range(4):
         values += (gl.sum(gl.where(index == field, fields, 0), 0),)
     return schedule.Cursor(values[0], values[1], values[2], values[3])

@@ -1,0 +1,1 @@
+"""The narrow kernel for an MXFP4 cache."""
