@@ -27,10 +27,6 @@ class Spec(NamedTuple):
     stores: bool
     early_dv: bool
 
-    def wrapped(self) -> "Spec":
-        """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Spec._make(map(tl.constexpr, self))
-
 
 class Tensors(NamedTuple):
     """Those that a kernel does not use are None. Only the first four may have gaps."""

@@ -10,7 +10,7 @@ from fusewright.attention import call, config, portable
 from fusewright.attention.call import Inputs, Options, Results
 from fusewright.attention.entry import NO_MAPS, Sizes, Spec, Strides, Tensors
 from fusewright.attention.portable import backward
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 
 
 def _in_place(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,7 +73,7 @@ class Launcher:
             shape.dim, shape.value_dim, chosen.width, chosen.value_width, shape.capped, self._large_cap,
             *(getattr(tiling, field) for field in Spec._fields[Spec._fields.index("kernel") :]),
         )  # fmt: skip
-        return Launch(entry, self._device, (programs,), *sizes, spec.wrapped(), body, num_warps=tiling.warps, **more)
+        return Launch(entry, self._device, (programs,), *sizes, constants(spec), body, num_warps=tiling.warps, **more)
 
     def _over_rows(self, body: Any, rows: int) -> Launch:
         tiling = config.Tiling("rows", rows, config.TILE, stages=1, warps=8)

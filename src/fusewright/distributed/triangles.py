@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusewright.distributed import agreement
 from fusewright.distributed.ranks import Group, Ranks, shares
-from fusewright.runtime import checks, library
+from fusewright.runtime import checks, library, warming
 from fusewright.trimul import TriangleMultiplication, layouts, slabs
 
 OPERATOR = "distributed.ShardedTriangleMultiplication"
@@ -78,7 +78,8 @@ class ShardedTriangleMultiplication(nn.Module):
             facts.update(pair=agreement.layout(pair, without=pair.dim() - 3), layer=_described(self.layer))
             facts.update(mask=None if mask is None else agreement.layout(mask))
             facts["each row of a plane"] = f"{slab.planes.shape[-1]} of {slab.planes.dtype}"
-        return (slab.finish(self._mix(slab.planes, rows, slab.contract)).view(pair.shape),)
+        result = slab.finish(self._mix(slab.planes, rows, slab.contract)).view(pair.shape)
+        return (result if warming.state.kernels is None else result.zero_(),)
 
     def forward(self, pair: Tensor, mask: Tensor | None = None) -> Tensor:
         """This rank's rows [..., rows, N, C] and the whole mask [..., N, N] give its rows of the result."""

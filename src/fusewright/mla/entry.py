@@ -22,10 +22,6 @@ class Spec(NamedTuple):
     overlap: bool
     has_fp8: bool
 
-    def wrapped(self) -> "Spec":
-        """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Spec._make(map(tl.constexpr, self))
-
 
 class Tensors(NamedTuple):
     q: Any

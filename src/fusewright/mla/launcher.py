@@ -10,7 +10,7 @@ from fusewright.mla import config
 from fusewright.mla.cache import LatentCache
 from fusewright.mla.call import Inputs, Options, is_aligned
 from fusewright.mla.entry import Sizes, Spec, Strides, Tensors
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 from fusewright.runtime.series import Series
 from fusewright.runtime.target import Target
 
@@ -118,7 +118,7 @@ def _rounds(
         registers=tiling.registers[1:],
         overlap=overlap,
         has_fp8=target.has_fp8,
-    ).wrapped()
+    )
     entry, bodies = _kernels(tiling)
     workers = {0: chosen.workers}
     if not chosen.balanced:
@@ -126,7 +126,7 @@ def _rounds(
         workers = {first: min(step, sizes.requests - first) * chosen.pieces for first in range(0, sizes.requests, step)}
 
     def launch(first: int, body: Any, compiler: dict[str, int]) -> Launch:
-        arguments = strides, *sizes._replace(first_request=first), spec, body
+        arguments = strides, *sizes._replace(first_request=first), constants(spec), body
         grid = chosen.groups, workers[first]
         return Launch(entry, inputs.q.device, grid, *arguments, launch_pdl=overlap, **compiler)
 

@@ -6,7 +6,7 @@ import torch
 
 from fusewright.rope import reference
 from fusewright.rope.rotation import rotate_into
-from fusewright.runtime import checks, library
+from fusewright.runtime import checks, library, warming
 
 _CALLER = "rope.rotate x out - - positions offsets cos_sin -"
 
@@ -81,7 +81,7 @@ def rotate(
         checks.dtype("out", out, (x.dtype,))
         checks.shape("out", out, *x.shape)
         checks.same_device(x=x, out=out)
-        return out.copy_(result)
+        return out.copy_(result) if warming.state.kernels is None else result
     if out is None:
         return _rotated(x, positions, offsets, cos_sin, style, False)
     rotate_into(None if out is x else x, out, None, None, positions, offsets, cos_sin, None, style, False, 0, _CALLER)

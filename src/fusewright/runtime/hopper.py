@@ -140,7 +140,7 @@ def opaque_zero(count):
 
 @gluon.jit
 def opaque(turn):
-    """The same number. In a ring of three the compiler would keep a counter for each address made from it, and spill."""
+    """The same number. In a ring of three, each address made from it would get a counter of its own, and spill."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [turn], gl.int32, True, 1)
 
 

@@ -3,14 +3,22 @@
 import inspect
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy
 import torch
+import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from fusewright.runtime import fallback, interpreter, offline, warming
 from fusewright.runtime import target as targets
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
+
+
+def constants(fields: Fields) -> Fields:
+    """A named tuple as a kernel's argument. Triton passes a field on to device functions only if it is a constexpr."""
+    return cast(Any, fields)._make(map(tl.constexpr, fields))
 
 
 def callees(function: Any) -> list[Any]:

@@ -7,13 +7,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_inputs(ENABLED: tl.constexpr):
-    """Must come before any load or store in a kernel launched with `launch_pdl`."""
+    """In a kernel launched with `launch_pdl`, it must come before any store, and any load of an earlier result.
+
+    The exception is a load of what the kernel ahead awaited, if that kernel did so before it admitted this one.
+    """
     if ENABLED:
         gdc_wait()
 
 
 @triton.jit
 def admit_next_kernel(ENABLED: tl.constexpr):
-    """Lets the next kernel start up. It still waits for this one to end before it touches memory."""
+    """Lets the next kernel start up. Its `await_inputs` still waits for this one to end."""
     if ENABLED:
         gdc_launch_dependents()

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fusewright.runtime import checks
+from fusewright.runtime import checks, library
 from fusewright.trimul import call, config, operators
 from fusewright.trimul.weights import MATRICES, Weights, named
 
@@ -80,5 +80,5 @@ def triangle_multiplication(
     shape = math.prod(pair.shape[:-3]), *pair.shape[-3:]
     flat = pair.reshape(shape).to(dtype if residual else pair.dtype)
     mask = None if mask is None else mask.expand(pair.shape[:-1]).reshape(shape[:3])
-    out = operators.forward(flat, mask, *weights, *options)[0]
+    out = library.call(operators.forward, (flat, mask, *weights), *options)[0]
     return out if pair.dim() == 4 else out.view(pair.shape)

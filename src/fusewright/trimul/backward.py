@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 from fusewright.trimul import config, packing, products, unfolding
 from fusewright.trimul.call import Options
 from fusewright.trimul.layout import Packed, Widths, in_place
@@ -33,7 +33,7 @@ class Backward:
         self._shape, self._passes = shape, _passes(shape, options, chosen, device)
         self._packer = packing.Packer(shape, options.inner, options.out_eps, chosen.overlap, device)
         self._project = forward_kernels(shape, options.eps, replace(chosen, stash=False), device, sides=1).project
-        grid, widths = ((shape.dim + shape.hidden) // unfolding.COLUMNS.value,), Widths.of(shape).wrapped()
+        grid, widths = ((shape.dim + shape.hidden) // unfolding.COLUMNS.value,), constants(Widths.of(shape))
         self._unfold = Launch(unfolding.trimul_unfold, device, grid, widths, chosen.overlap, launch_pdl=chosen.overlap)
 
     def _recompute(self, packed: Packed, pair: torch.Tensor, mask: torch.Tensor | None, direction: str) -> torch.Tensor:

@@ -61,10 +61,6 @@ class Widths(NamedTuple):
         rows = (*[shape.hidden] * 4, shape.gate_width, shape.dim)
         return cls._make((*true, shape.hidden_gate, shape.biased, dim, hidden, *starts[4:], tuple(starts[:7]), rows))
 
-    def wrapped(self) -> "Widths":
-        """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Widths._make(map(tl.constexpr, self))
-
 
 class Packed(NamedTuple):
     inner: torch.Tensor

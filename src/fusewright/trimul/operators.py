@@ -88,7 +88,9 @@ _ARGUMENTS = ", ".join(
         "ScalarType inner, ScalarType result_dtype, bool keep, bool spend",
     ]
 )
-forward = library.define(f"triangle_multiplication({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+forward = library.define(
+    f"triangle_multiplication({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward, shortcut=True
+)
 # Each gives the gradients of the pair and of each weight that is present. The second overwrites t with its gradient.
 backward, spending_backward = (
     library.define(

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.trimul import config
 from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, PITCH, TICKETS, Packed, Widths, locate
@@ -208,7 +208,7 @@ class Packer:
     ) -> None:
         self._widths, self._inner, self._device = Widths.of(shape), inner, device
         pieces = shape.batch * config.blocks(shape.length, ROWS.value) * config.blocks(shape.length, MASK_COLUMNS.value)
-        self._fixed, self._overlap = (shape.length, pieces, out_eps, self._widths.wrapped()), overlap
+        self._fixed, self._overlap = (shape.length, pieces, out_eps, constants(self._widths)), overlap
         self._mask_shape = shape.batch, shape.length, shape.planes[3]
         self._mask_programs, self._launches = min(pieces, MOST_MASK_PROGRAMS), list[Launch]()
 

@@ -9,7 +9,7 @@ from fusewright.moe.hopper.few import project_few
 from fusewright.moe.hopper.many import project_many
 from fusewright.moe.hopper.spread import project_spread, project_spread_summed
 from fusewright.moe.hopper.summed import project_summed
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 from fusewright.runtime.target import Target
 
 
@@ -20,7 +20,7 @@ def projection(
     packings = spec.packings if gated else spec.packings * tiling.slabs
     block_rows = layout.TILE * tiling.tiles * (1 if gated else tiling.slabs)
     items = job_count(routing, config) * -(-spec.rows // block_rows)
-    compiled_for = Spec(
+    fields = Spec(
         bits=tuple(packing.bits for packing in packings),
         groups=tuple(layout.STEP // packing.group_size for packing in packings),
         activation=spec.activation,
@@ -29,7 +29,8 @@ def projection(
         tiles=tiling.tiles,
         stages=tiling.stages,
         second=not gated and len(config.tilings) > 1,
-    ).wrapped()
+    )
+    compiled_for = constants(fields)
     table, shape = (routing.known_ids, routing.experts), (routing.top_k, spec.rows, spec.columns, compiled_for)
     options = dict(num_warps=tiling.warps, launch_pdl=True)
     if tiling.kernel == "spread":

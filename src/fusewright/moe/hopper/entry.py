@@ -25,10 +25,6 @@ class Spec(NamedTuple):
     stages: int
     second: bool  # whether the kernel ahead is this call's first projection, so that only x must be waited for
 
-    def wrapped(self) -> "Spec":
-        """Triton passes a field on to other device functions only if it is a constexpr itself."""
-        return Spec._make(map(gl.constexpr, self))
-
 
 class Matrix(NamedTuple):
     codes: Any

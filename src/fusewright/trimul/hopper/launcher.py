@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import triton
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.hopper import TensorDescriptor
+from fusewright.runtime.launch import Launch, constants
 from fusewright.trimul import config
 from fusewright.trimul.config import BLOCK
 from fusewright.trimul.config import FUSED_WIDTH as WIDTH
@@ -52,10 +52,10 @@ class Forward:
         self, shape: config.Shape, eps: float, chosen: config.Config, device: torch.device, sides: int
     ) -> None:
         def bind(kernel: Any, buffers: Any, rows: int, sizes: tuple[int, ...], *options: int) -> Launch:
-            walk, spec = _walk(shape, rows), Spec(*astuple(buffers), *options).wrapped()
+            walk, spec = _walk(shape, rows), constants(Spec(*astuple(buffers), *options))
             programs = min(config.blocks(walk[0], buffers.groups), chosen.multiprocessors)
             registers = 128 if not buffers.pair_slots else 168 if buffers.groups == 3 or buffers.weight_slots else 248
-            fixed = *sizes, *walk, eps, Widths.of(shape).wrapped(), spec
+            fixed = *sizes, *walk, eps, constants(Widths.of(shape)), spec
             return Launch(kernel, device, (programs,), *fixed, num_warps=4, maxnreg=registers, launch_pdl=True)
 
         self._hidden, self._stash = shape.hidden, chosen.stash
@@ -64,7 +64,7 @@ class Forward:
         if isinstance(chosen.finish, config.Lockstep):
             walk = _walk(shape, shape.rows, config.LOCKSTEP_PAIRS)
             grid = (min(walk[0], chosen.multiprocessors),)
-            fixed = eps, Widths.of(shape).wrapped(), gl.constexpr(shape.residual)
+            fixed = eps, constants(Widths.of(shape)), gl.constexpr(shape.residual)
             options = dict(num_warps=8, maxnreg=LOCKSTEP_REGISTERS, launch_pdl=True)
             self._finish = Launch(lockstep.trimul_finish_lockstep, device, grid, *walk, *fixed, **options)
             self._box = WIDTH, config.LOCKSTEP_PAIRS

@@ -33,9 +33,6 @@ class Spec(NamedTuple):
     stash: Any
     residual: Any
 
-    def wrapped(self) -> "Spec":
-        return Spec._make(map(gl.constexpr, self))
-
 
 @gluon.jit
 def receive_operands(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, constants
 from fusewright.trimul import config
 from fusewright.trimul.layout import Packed, Widths
 from fusewright.trimul.portable import forward, views
@@ -17,8 +17,8 @@ class Forward:
         def bind(kernel: Any, tiling: Any, rows: int, sizes: tuple[int, ...], option: int) -> Launch:
             across = config.blocks(shape.length, tiling.pairs)
             return Launch(
-                kernel, device, (shape.batch * rows * across,), *sizes, across, eps, Widths.of(shape).wrapped(), option,
-                tiling.pairs, tiling.channels, tiling.depth, chosen.overlap,
+                kernel, device, (shape.batch * rows * across,), *sizes, across, eps, constants(Widths.of(shape)),
+                option, tiling.pairs, tiling.channels, tiling.depth, chosen.overlap,
                 num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=chosen.overlap,
             )  # fmt: skip
 
