@@ -58,6 +58,8 @@ FAULTS = {
     "hopper": [
         Fault("narrow decode sees one key too many", "mla/hopper/narrow.py",
               "[None, :] < (limits - step", "[None, :] <= (limits - step", MLA),
+        Fault("MXFP4 decode sees one key too many", "mla/hopper/mxfp4/kernel.py",
+              "[None, :] < (limits - step", "[None, :] <= (limits - step", "mla/test_decode.py test_paged and mxfp4"),
         Fault("wide decode sees one key too few", "mla/hopper/wide.py",
               "tokens[None, :] < limits[:, None]", "tokens[None, :] + 1 < limits[:, None]", MLA),
         Fault("attention drops a tile from its sums", "attention/hopper/forward.py",

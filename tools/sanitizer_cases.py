@@ -35,8 +35,10 @@ _CASES = {
     "mla/decode/wide-small-pages": Decode("bf16", "paged", heads=40, lengths=(70, 3), page_size=16).case(""),
     "moe/indexed_linear/many": named("indexed_linear", Product(Format(3), 2100, 20, rows=72, columns=192)),
     "moe/experts/many": named("experts", Layer(tokens=330, top_k=4, experts=64, hidden=128, inner=320)),
+    "moe/experts/summed": named("experts", Layer(tokens=2, top_k=7, experts=64, hidden=1088, inner=128)),
     "attention/recomputed": _ATTENTION.case(""),
     "attention/stored": replace(_ATTENTION, mask=None, causal=True).case(""),
+    "trimul/tickets": Update(length=460, training=False).case(""),
     "trimul/streamed-weights": Update(384, 128, 9, dtype=torch.float32, gating="hidden", training=False).case(""),
 }
 

@@ -220,6 +220,7 @@ def test_memory_is_flat(device, name, backend):
             call()
         torch.cuda.synchronize()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 of the attribute names that Triton's launchers make
         return torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), sys.getallocatedblocks()
 
     with forced(backend):

@@ -71,6 +71,13 @@ def test_operators_write_nothing_and_give_zeros(backend, device):
     assert torch.equal(results[0], kv)
 
 
+def test_an_output_that_needs_a_gradient_is_not_written(device):
+    x, out = torch.randn(2, 1, 8, device=device, requires_grad=True), torch.ones(2, 1, 8, device=device)
+    positions, table = torch.zeros(2, dtype=torch.int32, device=device), rope.table(4, 8, device=device)
+    fusewright.warmup(partial(rope.rotate, x, positions, table, style="halves", out=out))
+    assert (out == 1).all()
+
+
 def test_a_backward_is_part_of_it(device):
     q = torch.randn(1, 8, 2, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
     fusewright.warmup(lambda: attention.attention(q, q, q).sum().backward())

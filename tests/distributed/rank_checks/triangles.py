@@ -23,8 +23,11 @@ def compare_triangles(world, length, batch=(), dtype=BF16, widths=(32, 32), mask
     with torch.no_grad():
         with fusewright.backend("reference"):
             exact = copy.deepcopy(layer).double()(pair.double(), mask)
-        out = distributed.ShardedTriangleMultiplication(layer)(pair[..., own, :, :], mask)
+        sharded, warmed = distributed.ShardedTriangleMultiplication(layer), []
+        out = sharded(pair[..., own, :, :], mask)
     assert out.dtype == dtype and out.shape == exact[..., own, :, :].shape
+    fusewright.warmup(lambda: warmed.append(sharded(pair[..., own, :, :], mask)))
+    assert not warmed[0].any()
     within(row_error(out, exact[..., own, :, :]), accuracy.CHAIN if dtype != torch.float64 else 1e-12)
 
 
