@@ -99,6 +99,7 @@ def parse_script(request, script, *arguments):
             Path(name).touch()
     with (
         mock.patch.object(sys, "argv", [script, *arguments]),
+        mock.patch.object(sys, "path", [str((ROOT / script).parent), *sys.path]),
         mock.patch.object(argparse.ArgumentParser, "parse_args", parse),
         mock.patch.object(typer.core.TyperCommand, "invoke", side_effect=SystemExit("parsed")),
         mock.patch.object(sys, "excepthook", sys.excepthook),  # Typer replaces it

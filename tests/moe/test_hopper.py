@@ -26,7 +26,7 @@ def chosen(tokens, top_k, experts, hidden, inner, shards=1, bits=4):
 @pytest.mark.parametrize("shape", [(8, 128, 2048, 768), (10, 512, 2048, 512), (2, 8, 4096, 14336)])
 def test_token_counts_fall_into_a_few_buckets(shape):
     configs = [chosen(tokens, *shape) for tokens in range(1, 5000)]
-    assert len(list(itertools.groupby(configs))) <= 8
+    assert len(list(itertools.groupby(configs))) <= 8 + (configs[0].tilings[0].kernel == "spread")
     assert (configs[0].tilings[0].kernel, configs[-1].tilings[0].kernel) in (("spread", "many"), ("few", "many"))
 
 

@@ -62,6 +62,7 @@ def hopper_configs() -> list[CheckCase]:
         "1-seat/spread/8-bit": Layer((Format(8, 128, FP32),) * 3, 1, 3, 8, 1152, 128),
         "1-seat/spread/3-tokens": Layer((Format(1, 128, FP16),) * 3, 3, 4, 64, 256, 128, FP16, "clamped_swiglu"),
         "1-seat/spread/ring": Layer((Format(8, 32), Format(6, 32), Format(2, 32)), 1, 9, 3, 1952, 608, FP16),
+        "1-seat/spread/ring/5-bit": Layer((Format(5),) * 3, 1, 14, 4, 1216, 640),
         "8-seats/split": Layer((Format(3, 32),) * 3, 3, 2, 4, 1056, 1056),
         "8-seats/half-split": Layer((Format(5, 32, FP16),) * 3, 4, 4, 16, 160, 928, FP16),
         "8-seats": Layer((Format(2, 32),) * 3, 90, 4, 64, 864, 416, activation="gelu"),
