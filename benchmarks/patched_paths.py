@@ -84,7 +84,7 @@ def all_rows() -> Iterator[Row]:
         yield from (Row("llama", mode, 1, length) for length in (512, 4096))
         yield from (Row("llama", mode, 1, length, "padded") for length in (512, 2048, 4096, 8192))
         yield from (Row("llama", mode, batch, length, "padded") for batch, length in ((16, 512), (64, 128)))
-        yield from (Row("llama", mode, 1, length, "packed") for length in (512, 2048, 4096))
+        yield from (Row("llama", mode, 1, length, "packed") for length in (512, 2048, 4096, 6144))
     for model in "window", "soft-cap", "sinks":
         stock, lengths = ("sdpa", (512, 4096)) if model == "window" else ("eager", (256, 1024, 2048))
         yield from (Row(model, mode, 1, length, "plain", stock) for mode in ("eval", "train") for length in lengths)
@@ -199,7 +199,8 @@ def rule(row: Row, patched: Any) -> tuple[str | None, int]:
         name = "LEAST_CACHED_TOKENS" if (row.model, row.cache) == ("mla", "native") else None
         return name, row.batch * (row.length - 1)
     needs_no_mask = (row.model, row.mask, queries) == ("llama", "plain", row.length)
-    name = f"LEAST_SCORES[{row.implementation}]" if stock.endswith(row.implementation) and not needs_no_mask else None
+    constant = "LEAST_TRAINED_SCORES" if row.mode == "train" else "LEAST_SCORES"
+    name = f"{constant}[{row.implementation}]" if stock.endswith(row.implementation) and not needs_no_mask else None
     return name, row.batch * patched.config.num_attention_heads * queries * row.length
 
 

@@ -132,7 +132,7 @@ def test_empty_splits_in_a_dirty_workspace(batch, monkeypatch, format, heads, op
     requests = batch([1, 0, 2048, 65], format, heads=heads)
     cache, table = requests.paged(64)
     requests.decode(cache, table, **options)
-    empty, dirtied = torch.empty, []
+    empty, dirtied = torch.Tensor.new_empty, []
 
     def dirty(*shape, **placement):
         tensor = empty(*shape, **placement)
@@ -141,7 +141,7 @@ def test_empty_splits_in_a_dirty_workspace(batch, monkeypatch, format, heads, op
         return tensor
 
     with monkeypatch.context() as patch, fusewright.trace() as calls:
-        patch.setattr(torch, "empty", dirty)
+        patch.setattr(torch.Tensor, "new_empty", dirty)
         result = requests.decode(cache, table, **options)
     assert calls[0].config.workspace_bytes in set(dirtied) - {0}
     requests.check(result)

@@ -27,7 +27,8 @@ ARCHITECTURES = {
 @pytest.fixture(autouse=True)
 def no_work_is_too_small(monkeypatch):
     """Or on a GPU, the tiny models would keep their stock kernels."""
-    monkeypatch.setattr(thresholds, "LEAST_SCORES", dict.fromkeys(thresholds.LEAST_SCORES, 0))
+    for name in "LEAST_SCORES", "LEAST_TRAINED_SCORES":
+        monkeypatch.setattr(thresholds, name, dict.fromkeys(thresholds.LEAST_SCORES, 0))
     monkeypatch.setattr(thresholds, "LEAST_CACHED_TOKENS", 0)
     monkeypatch.setattr(thresholds, "LEAST_TRIANGLE_VALUES", dict(eval=0, train=0))
 

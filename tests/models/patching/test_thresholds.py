@@ -22,9 +22,10 @@ def counted(operator, call):
 
 
 @pytest.mark.parametrize("stock", ["sdpa", "eager"])
-def test_attention_counts_the_scores_of_the_whole_batch(tiny, stock):
-    models.patch(model := tiny("llama", stock, initializer_range=0.05).half())
-    thresholds.LEAST_SCORES[stock] = 2 * 4 * 128 * 128
+@pytest.mark.parametrize("training, least", [(False, "LEAST_SCORES"), (True, "LEAST_TRAINED_SCORES")])
+def test_attention_counts_the_scores_of_the_whole_batch(tiny, stock, training, least):
+    models.patch(model := tiny("llama", stock, initializer_range=0.05).half().train(training))
+    getattr(thresholds, least)[stock] = 2 * 4 * 128 * 128
     tokens, positions = torch.randint(3, 96, (2, 128)), torch.arange(128)[None] % 50
     (one, below), (two, above) = (
         counted("attention.attention", lambda rows=rows: model(rows, position_ids=positions).logits[0])

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -44,6 +46,16 @@ def row_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 def whole_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return accuracy.relative_error(actual.reshape(1, -1), expected.reshape(1, -1))
+
+
+def gain_error(pair: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """For the first norm's weight. Its gradient and that gradient's error grow with a channel's standardised values.
+
+    A few large channels would decide the whole measure, so those are scaled down to the median.
+    """
+    sizes = torch.nn.functional.layer_norm(pair.float(), pair.shape[-1:]).flatten(0, -2).norm(dim=0)
+    sizes = sizes.clamp(min=sizes.median().item() or 1)
+    return whole_error(actual / sizes, expected / sizes)
 
 
 def task_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -101,7 +113,8 @@ class Problem:
         dtypes |= {"out": self.dtype, "d_pair": self.pair.dtype}
         exact = self.precision == "full" and set(dtypes.values()) == {torch.float32}
         limit = accuracy.SINGLE_PRECISION if exact else accuracy.CHAIN
+        measures: dict[str, Any] = dict(out=row_error, d_pair=row_error, d_norm_weight=partial(gain_error, self.pair))
         return {
-            name: Expected(values, dtypes[name], limit, row_error if values.dim() > 2 else whole_error)
+            name: Expected(values, dtypes[name], limit, measures.get(name, whole_error))
             for name, values in self.converted(wide).run(self.plain).items()
         }

@@ -32,12 +32,13 @@ def _dtype_obstacle(dtypes: list[torch.dtype], device: torch.device, forced: str
     return None if fits else "it is not in bf16 or fp16"
 
 
-def _speed_obstacle(name: str, request: dict[str, Any], device: torch.device) -> str | None:
+def _speed_obstacle(name: str, request: dict[str, Any], device: torch.device, training: bool) -> str | None:
     if not devices.has_kernels(device):
         return "our kernels need a GPU and Triton"
     if request["q_length"] < thresholds.LEAST_QUERIES:
         return f"there are fewer than {thresholds.LEAST_QUERIES} queries"
-    heads, least = getattr(request.get("config"), "num_attention_heads", 1), thresholds.LEAST_SCORES[name]
+    heads = getattr(request.get("config"), "num_attention_heads", 1)
+    least = (thresholds.LEAST_TRAINED_SCORES if training else thresholds.LEAST_SCORES)[name]
     if request["batch_size"] * heads * request["q_length"] * request["kv_length"] < least:
         return f"there are fewer than {least} scores"
     return None
@@ -52,7 +53,7 @@ def _request_obstacle(name: str, request: dict[str, Any], call: calls.Call, forc
         return "attention weights are asked for"
     if not 0 < request["kv_length"] <= MOST_MASKED_TOKENS:
         return f"an IntervalMask takes up to {MOST_MASKED_TOKENS} keys"
-    if forced is None and (reason := _speed_obstacle(name, request, device)):
+    if forced is None and (reason := _speed_obstacle(name, request, device, call.training)):
         return reason
     if call.training and any([getattr(request.get("config"), name, 0) for name in DROPOUTS]):
         return "it has dropout"
