@@ -184,7 +184,7 @@ def test_slabs_of_rows_fit_together(use, device, name, direction):
     assert row_error(out, problem.expect()["out"].values[:, 2:]).max() < accuracy.CHAIN
 
 
-@pytest.mark.parametrize("channels, factor", [(slice(1, None), 1.02), (slice(0, 1), -1)])
+@pytest.mark.parametrize("channels, factor", [(slice(1, None), 1.02), (slice(0, 1), 1.02)])
 def test_no_channel_hides_the_error_in_another_gain(device, channels, factor):
     expected = Update(length=9, biases=False, offset=100).problem(Inputs(device)).expect()["d_norm_weight"]
     wrong = expected.values.clone()

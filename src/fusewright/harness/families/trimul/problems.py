@@ -51,11 +51,11 @@ def whole_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def gain_error(pair: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """For the first norm's weight. Its gradient and that gradient's error grow with a channel's standardised values.
 
-    A few large channels would decide the whole measure, so those are scaled down to the median.
+    A few large channels would hide an error in the others, so it is also measured with those scaled down to the median.
     """
     sizes = torch.nn.functional.layer_norm(pair.float(), pair.shape[-1:]).flatten(0, -2).norm(dim=0)
     sizes = sizes.clamp(min=sizes.median().item() or 1)
-    return whole_error(actual / sizes, expected / sizes)
+    return whole_error(actual, expected).maximum(whole_error(actual / sizes, expected / sizes))
 
 
 def task_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
