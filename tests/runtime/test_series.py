@@ -1,5 +1,6 @@
 """Launches that reuse their encoded tile maps, through the decode that they serve."""
 
+from collections import namedtuple
 from unittest import mock
 
 import pytest
@@ -11,8 +12,8 @@ from fusewright.runtime.plans import Planner
 from fusewright.runtime.target import target_of
 
 series = pytest.importorskip("fusewright.runtime.series")
+launches = pytest.importorskip("fusewright.runtime.launch")
 driver = pytest.importorskip("triton.backends.nvidia.driver")
-pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
@@ -41,6 +42,7 @@ def check(layers):
         assert (call() - expected).norm() < 5e-3 * expected.norm()
 
 
+@pytest.mark.gpu
 def test_each_cache_keeps_its_own_maps(layers):
     check(layers * 2)
     with mock.patch.object(series.Series, "_one_by_one", side_effect=AssertionError("not kept")):
@@ -50,17 +52,37 @@ def test_each_cache_keeps_its_own_maps(layers):
     assert [type(steps[0].trailing[0]) for _, steps in kept.values()] == [driver.PyCUtensorMap] * 3
 
 
+@pytest.mark.gpu
 def test_more_caches_than_are_kept(layers, monkeypatch):
     monkeypatch.setattr(series, "MOST_KEPT", 2)
     check([layer for layer in layers * 2 for _ in range(3)])
 
 
+@pytest.mark.gpu
 def test_a_launcher_of_another_build_encodes_them_itself(layers, monkeypatch):
     monkeypatch.setattr(series, "_encoded", mock.Mock(side_effect=KeyError("launcher")))
     check(layers * 3)
 
 
+@pytest.mark.gpu
 def test_a_warmup_launches_nothing(layers):
     check(layers * 2)
     with mock.patch.object(series, "_addresses", side_effect=AssertionError("launched")):
         assert fusewright.warmup(layers[0][0])
+
+
+def test_a_launcher_that_encodes_them_itself_is_retried_in_a_thread_without_a_context(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mock.Mock())
+    monkeypatch.setattr(series, "_encoded", mock.Mock(side_effect=KeyError("launcher")))
+    gpu, maps = torch.device("cuda", 0), (object(),)
+    run = mock.Mock(side_effect=[None, None, None, RuntimeError("invalid device context")])
+    launch = launches.Launch(None, gpu, (1,))
+    launch.direct, launch._dispatch = launches.Direct(run, (), (), None), mock.Mock()
+    calls = series.Series([(launch, True)], namedtuple("Bundle", "x"), gpu)
+    for _ in range(4):
+        calls([None], maps)
+    launch._dispatch.assert_called_once_with(((None,), *maps))
+    series._encoded.assert_called_once()

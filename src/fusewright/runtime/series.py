@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -55,8 +54,7 @@ def _step(launch: Launch, addresses: tuple[int | None, ...], maps: tuple[Any, ..
     assert direct is not None
     run, arguments = direct.run, list(maps)
     if any(each is not None for each in maps):
-        with suppress(AttributeError, LookupError, TypeError):  # another launcher goes on encoding them
-            run, arguments = _encoded(direct, addresses, maps)
+        run, arguments = _encoded(direct, addresses, maps)
     return _Step(run, launch.grid, direct.handles, (*arguments, *direct.fixed))
 
 
@@ -75,6 +73,7 @@ class Series:
     def __init__(self, launches: Sequence[tuple[Launch, bool]], bundle: Any, device: torch.device) -> None:
         self._launches, self._bundle, self._device = launches, bundle, device.index
         self._kept: dict[int, tuple[tuple[Any, ...], list[_Step]]] = {}  # holding the maps keeps their id theirs
+        self._can_encode = True
 
     def _is_direct(self) -> bool:
         return warming.state.kernels is None and torch._C._cuda_getDevice() == self._device
@@ -96,5 +95,9 @@ class Series:
             if len(self._kept) >= MOST_KEPT:
                 self._kept.clear()
             self._kept[id(maps)] = maps, []
-        elif calls and all(launch.direct for launch, _ in calls) and self._is_direct():
-            self._kept[id(maps)] = maps, [_step(launch, _addresses(tensors), own) for launch, own in calls]
+        elif self._can_encode and calls and all(launch.direct for launch, _ in calls) and self._is_direct():
+            try:
+                self._kept[id(maps)] = maps, [_step(launch, _addresses(tensors), own) for launch, own in calls]
+            except (AttributeError, LookupError, TypeError):
+                # Another Triton's launcher goes on encoding them. In a new thread that needs the retry in `Launch`.
+                self._can_encode = False
