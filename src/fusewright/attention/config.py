@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import Target
 
 TILE = 128  # the side of the tiles that a mask classifies; each side of a kernel's tile divides it
@@ -113,11 +114,7 @@ CAPPED_NARROW = Tiling("narrow", 64, 128, 3, 2, kept_stages=2)
 
 
 def blocks(length: int, size: int = TILE) -> int:
-    return (length + size - 1) // size
-
-
-def _portable_width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
+    return ceil_div(length, size)
 
 
 def _portable_tilings(width: int, target: Target) -> Tilings:
@@ -161,9 +158,9 @@ def _stored_heads(shape: Shape, tiling: Tiling, target: Target, room: int) -> in
     heads, fit = shape.batch * shape.kv_heads, room // _stored_bytes(shape)
     if fit == 0 or fit >= heads:
         return min(fit, heads)
-    round_heads = blocks(heads, blocks(heads, fit))
+    round_heads = ceil_div(heads, ceil_div(heads, fit))
     count = round_heads * blocks(shape.keys, tiling.keys)
-    waves = blocks(count, target.multiprocessors)
+    waves = ceil_div(count, target.multiprocessors)
     return round_heads if waves > 1 and count >= 0.8 * waves * target.multiprocessors else 0
 
 
@@ -200,7 +197,7 @@ def choose(shape: Shape, target: Target, *, hopper: bool, backward: bool, determ
         widths = next(pair for pair in HOPPER_TILINGS if shape.dim <= pair[0] and shape.value_dim <= pair[1])
         tilings = HOPPER_TILINGS[widths]
     else:
-        widths = _portable_width(shape.dim), _portable_width(shape.value_dim)
+        widths = padded(shape.dim, 16), padded(shape.value_dim, 16)
         tilings = _portable_tilings(max(widths), target)
     kv_copies = _kv_copies(shape, target) if backward else 1
     room = max(0, WORKSPACE_BYTES - _copied_bytes(shape, kv_copies))

@@ -9,6 +9,7 @@ from torch import Tensor
 from fusewright.attention import IntervalMask
 from fusewright.attention.config import TILE
 from fusewright.attention.masks.reference import own_rows
+from fusewright.runtime.sizes import ceil_div, padded
 
 GOOD_ENOUGH = 1.05  # the busiest rank over the mean
 MOST_CHUNKS = 1024  # of one rank
@@ -62,8 +63,8 @@ def _deal(by_row: Tensor, chunk: int, ranks: int) -> Deal:
 def _chunk_sizes(rows: int, ranks: int) -> Iterator[int]:
     """For 1, 2, 4 and more chunks on each rank."""
     for doublings in range(MOST_CHUNKS.bit_length()):
-        size = max(-(-rows // (ranks << doublings)), 1)
-        yield size + -size % TILE if size > TILE else 1 << (size - 1).bit_length()
+        size = max(ceil_div(rows, ranks << doublings), 1)
+        yield size + -size % TILE if size > TILE else padded(size)
 
 
 def deal(mask: IntervalMask, ranks: int) -> Deal:

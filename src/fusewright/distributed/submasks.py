@@ -14,6 +14,7 @@ from fusewright.attention import IntervalMask
 from fusewright.attention.config import TILE
 from fusewright.attention.masks import reference
 from fusewright.distributed.balance import Deal
+from fusewright.runtime.sizes import ceil_div
 
 
 def owners_of(deal: Deal, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor, int]:
@@ -23,7 +24,7 @@ def owners_of(deal: Deal, queries: int, keys: int, device: torch.device) -> tupl
     if keys == queries:
         return of_queries, of_queries, block
     blocks = torch.arange(keys, device=device) // block
-    return of_queries, blocks * len(deal.rows) // max(-(-keys // block), 1), block
+    return of_queries, blocks * len(deal.rows) // max(ceil_div(keys, block), 1), block
 
 
 class Submask(NamedTuple):

@@ -7,6 +7,7 @@ from fusewright.mla.cache import LatentCache
 from fusewright.mla.call import Inputs, Options
 from fusewright.runtime import backends
 from fusewright.runtime.plans import Plan
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import target_of
 
 OPERATOR = "mla.decode"
@@ -25,7 +26,7 @@ def _hopper_obstacle(cache: LatentCache) -> str | None:
 
 def _shape(inputs: Inputs, options: Options, cache: LatentCache) -> config.Shape:
     q = inputs.q
-    tokens = q.shape[1] if not inputs.ragged else options.max_seqlen_q or -(-len(q) // max(1, inputs.requests))
+    tokens = q.shape[1] if not inputs.ragged else options.max_seqlen_q or ceil_div(len(q), max(1, inputs.requests))
     keys = {"native": cache.data.dtype, "fp8": inputs.out_dtype}.get(cache.format, torch.bfloat16)
     return config.Shape(
         format=cache.format,

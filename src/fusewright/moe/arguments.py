@@ -9,6 +9,7 @@ from fusewright.formats import affine
 from fusewright.moe import config, layout, reference
 from fusewright.moe.weight import PackedWeight
 from fusewright.runtime import checks
+from fusewright.runtime.sizes import ceil_div
 
 
 def check_weight(name: str, weight: object, *accepted: int | str) -> None:
@@ -29,7 +30,7 @@ def check_mlp_weights(gate: PackedWeight, up: PackedWeight, down: PackedWeight) 
 
 
 def check_storage(name: str, codes: Tensor, factors: Tensor, experts: int, rows: int, columns: int) -> None:
-    blocks = experts, -(-columns // layout.STEP), -(-rows // layout.TILE)
+    blocks = experts, ceil_div(columns, layout.STEP), ceil_div(rows, layout.TILE)
     checks.dtype(f"{name}.codes", codes, (torch.int32,))
     checks.shape(f"{name}.codes", codes, *blocks, "bits", 64)
     checks.option(f"{name}.bits", codes.shape[3], affine.BITS)

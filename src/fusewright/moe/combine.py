@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from fusewright.moe.config import Routing, padded
+from fusewright.moe.config import Routing
 from fusewright.moe.jobs import slots_of
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import Target
 
 CLEARED_ROWS = 16
@@ -54,10 +55,11 @@ def combination(routing: Routing, width: int, target: Target, device: torch.devi
     choices, overlap = padded(routing.top_k), target.has_dependent_launch
     columns = min(512, 8192 // choices)
     fixed = routing.known_ids, routing.experts, width, routing.top_k, choices, columns, overlap
-    return Launch(combine, device, (routing.tokens * -(-width // columns),), *fixed, num_warps=2, launch_pdl=overlap)
+    grid = (routing.tokens * ceil_div(width, columns),)
+    return Launch(combine, device, grid, *fixed, num_warps=2, launch_pdl=overlap)
 
 
 def clearing(routing: Routing, width: int, target: Target, device: torch.device) -> Launch:
     overlap = target.has_dependent_launch
     fixed = routing.routes, routing.known_ids, routing.experts, width, CLEARED_ROWS, overlap
-    return Launch(clear_skipped, device, (-(-routing.routes // CLEARED_ROWS),), *fixed, launch_pdl=overlap)
+    return Launch(clear_skipped, device, (ceil_div(routing.routes, CLEARED_ROWS),), *fixed, launch_pdl=overlap)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import Target
 
 MOST_EXPERTS = 2048  # in one table; the grouping keeps a count for each in registers
@@ -79,11 +80,6 @@ class Config:
     tilings: tuple[Tiling, ...]  # one for each projection
 
 
-def padded(size: int, least: int = 1) -> int:
-    """The power of two that holds `size`."""
-    return 1 << (max(size, least) - 1).bit_length()
-
-
 def kind_of_jobs(routing: Routing) -> str:
     """Grouping costs a launch, which pays only if routes are likely to share experts."""
     if not routing.indexed:
@@ -97,17 +93,13 @@ def job_count(routing: Routing, config: Config) -> int:
     routes, seats = routing.routes, config.seats
     if config.jobs == "grouped":
         return (routes + (seats - 1) * min(routing.experts, routes)) // seats
-    return routes if config.jobs == "routes" else -(-routes // seats)
+    return routes if config.jobs == "routes" else ceil_div(routes, seats)
 
 
 def _portable_tiling(projection: Projection, target: Target) -> Tiling:
     if projection.x_dtype == torch.float32:  # multiplied without tensor cores, from registers
         return Tiling("portable", 1, 8, 1)
     return Tiling("portable", 4, 4, 2 if target.shared_bytes > 100_000 else 1)
-
-
-def _ceil(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 def _tile_bytes(projection: Projection, slabs: int) -> int:
@@ -118,7 +110,7 @@ def _tile_bytes(projection: Projection, slabs: int) -> int:
 
 def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
     """With few tiles for each multiprocessor, warps split the steps and deeper rings hide the latency."""
-    tiles_each = jobs * _ceil(projection.rows, 16) / target.multiprocessors
+    tiles_each = jobs * ceil_div(projection.rows, 16) / target.multiprocessors
     if len(projection.packings) == 2:
         if seats == 1 and tiles_each < 16:
             return Tiling("few", 1, 4, 4, 2)
@@ -136,20 +128,20 @@ def _few_tiling(projection: Projection, seats: int, jobs: int, target: Target) -
 
 def _summed_tiling(routing: Routing, down: Projection, target: Target) -> Tiling | None:
     """Only if all of down's weights can wait in shared memory, and leave room there for gate and up."""
-    rounds = _ceil(routing.top_k * _ceil(down.columns, 128), 8)
-    blocks_each = _ceil(routing.tokens * _ceil(down.rows, 16), target.multiprocessors)
+    rounds = ceil_div(routing.top_k * ceil_div(down.columns, 128), 8)
+    blocks_each = ceil_div(routing.tokens * ceil_div(down.rows, 16), target.multiprocessors)
     fits = blocks_each * rounds * 8 * (_tile_bytes(down, 1) + 256) <= target.shared_bytes * 3 // 4
     return Tiling("summed", 1, 8, rounds) if fits and rounds <= MOST_SUMMED_ROUNDS else None
 
 
 def _spread_tilings(routing: Routing, gated: Projection, down: Projection, target: Target) -> list[Tiling] | None:
     """Only if each kernel needs at most one block on a multiprocessor, and the two blocks fit there together."""
-    if routing.routes == 0 or max(routing.routes, routing.tokens * _ceil(down.rows, 16)) > target.multiprocessors:
+    if routing.routes == 0 or max(routing.routes, routing.tokens * ceil_div(down.rows, 16)) > target.multiprocessors:
         return None
-    rounds = _ceil(routing.top_k * _ceil(down.columns, 128), 16)
+    rounds = ceil_div(routing.top_k * ceil_div(down.columns, 128), 16)
     room = target.shared_bytes - 1024 - rounds * 16 * _tile_bytes(down, 1)
-    tiles = _ceil(_ceil(gated.rows, 16), target.multiprocessors // routing.routes)
-    turns = _ceil(gated.columns, 8 * 128)  # that eight warps take for a tile
+    tiles = ceil_div(ceil_div(gated.rows, 16), target.multiprocessors // routing.routes)
+    turns = ceil_div(gated.columns, 8 * 128)  # that eight warps take for a tile
     if room < SPREAD_KIB * 1024 or not 0 < tiles * turns <= 12 or tiles > 8:  # the kernel is unrolled
         return None
 
@@ -165,7 +157,7 @@ def _spread_tilings(routing: Routing, gated: Projection, down: Projection, targe
 
 def _many_tiling(projection: Projection, seats: int, jobs: int, target: Target) -> Tiling:
     """Stages fill the shared memory that the results do not need on their way out."""
-    slabs = 2 if len(projection.packings) == 2 or jobs * _ceil(projection.rows, 256) >= target.multiprocessors else 1
+    slabs = 2 if len(projection.packings) == 2 or jobs * ceil_div(projection.rows, 256) >= target.multiprocessors else 1
     room = target.shared_bytes - 1024 - 2 * min(seats, 64) * 64 * projection.out_dtype.itemsize
     return Tiling("many", 8, 4, min(6, room // (8 * _tile_bytes(projection, slabs) + 256 * seats)), slabs)
 
@@ -178,18 +170,18 @@ def _choose_for_hopper(routing: Routing, projections: tuple[Projection, ...], ta
     each = 1 if kind == "routes" else local / experts
     # Grouped routes come in uneven numbers, so their jobs get seats to spare.
     wanted = int(each + 1.5 * each**0.5) if kind == "grouped" else int(each)
-    blocks = experts * _ceil(projections[0].rows, 128)
+    blocks = experts * ceil_div(projections[0].rows, 128)
     if wanted <= 1 and kind != "grouped":
         seats = 1
     elif each <= 8:
         seats = 8
-    elif blocks * _ceil(wanted, 16) < target.multiprocessors:  # too few items for "many" to fill the chip
+    elif blocks * ceil_div(wanted, 16) < target.multiprocessors:  # too few items for "many" to fill the chip
         seats = 16
     else:
         seats = min(128, padded(wanted, 32))
-        while seats > 32 and blocks * _ceil(wanted, seats) < target.multiprocessors * 3 // 4:
+        while seats > 32 and blocks * ceil_div(wanted, seats) < target.multiprocessors * 3 // 4:
             seats //= 2
-    jobs = experts * max(1, _ceil(int(each), seats))
+    jobs = experts * max(1, ceil_div(int(each), seats))
     tilings = [(_few_tiling if seats <= 16 else _many_tiling)(spec, seats, jobs, target) for spec in projections]
     if kind == "routes" and routing.summed and (summed := _summed_tiling(routing, projections[1], target)):
         tilings = _spread_tilings(routing, projections[0], projections[1], target) or [tilings[0], summed]

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.moe.config import Routing, padded
+from fusewright.moe.config import Routing
 from fusewright.moe.jobs import slots_of
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import Target
 
 MOST_ROUTES_AT_ONCE = 2048
@@ -148,7 +149,7 @@ def grouping(
         warps = 16 if bucket > 1024 else min(bucket // 32, 8)
         share = 128 if interpreted else warps
         fixed = *sizes, jobs, bucket, bins, share, seats, padded(seats)
-        at_once = launch(group_at_once, -(-routes // share), *fixed, warps=warps)
+        at_once = launch(group_at_once, ceil_div(routes, share), *fixed, warps=warps)
 
         def in_one_launch(ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor]:
             lists = allocate(jobs), allocate(jobs, seats)
@@ -158,10 +159,10 @@ def grouping(
         return in_one_launch
 
     chunk, width, share = (1024, 64, 512) if interpreted else (256, 8, 64)
-    chunks = -(-routes // chunk)
+    chunks = ceil_div(routes, chunk)
     count = launch(count_chunks, chunks, *sizes, jobs, chunk, bins, seats)
     add_up = launch(sum_chunks, bins // width, chunks, bins, 256, width)
-    seat = launch(seat_chunks, -(-routes // share), *sizes, chunk, bins, share, seats)
+    seat = launch(seat_chunks, ceil_div(routes, share), *sizes, chunk, bins, share, seats)
 
     def in_three_launches(ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, Tensor]:
         lists, counts = (allocate(jobs), allocate(jobs, seats)), allocate(chunks + 1, bins)

@@ -19,6 +19,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fusewright.runtime.sizes import ceil_div
+
 TILE, STEP, PAIRS = 16, 128, 16
 CHUNK = 2**22  # weights that are converted at a time, which bounds the memory that a conversion takes
 
@@ -27,14 +29,14 @@ def allocate(
     experts: int, rows: int, columns: int, bits: int, group_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Unwritten codes and factors."""
-    blocks, parts = (experts, -(-columns // STEP), -(-rows // TILE)), 1 if dtype == torch.uint8 else 2
+    blocks, parts = (experts, ceil_div(columns, STEP), ceil_div(rows, TILE)), 1 if dtype == torch.uint8 else 2
     codes = torch.empty((*blocks, bits, 64), dtype=torch.int32, device=device)
     return codes, torch.empty((*blocks, 8, STEP // group_size, 2, parts), dtype=dtype, device=device)
 
 
 def chunks(experts: int, rows: int, columns: int) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Indices of matching pieces: of a tensor [experts, rows, ...], and of the codes and factors."""
-    tiles = -(-rows // TILE)
+    tiles = ceil_div(rows, TILE)
     tiles_at_once = max(CHUNK // (TILE * columns), 1)
     experts_at_once = max(tiles_at_once // tiles, 1)
     for expert in range(0, experts, experts_at_once):

@@ -14,6 +14,7 @@ from fusewright.moe.jobs import expert_of, routes_of
 from fusewright.moe.unpack import load_tiles
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target
 
 _COUNTS = ["routes", "known_ids", "experts", "fanout"]
@@ -95,9 +96,9 @@ def projection(
 ) -> Launch:
     first, last, overlap = spec.packings[0], spec.packings[-1], target.has_dependent_launch
     if spec.transposed:
-        kernel, blocks = project_back, -(-spec.columns // layout.STEP)
+        kernel, blocks = project_back, ceil_div(spec.columns, layout.STEP)
     else:
-        kernel, blocks = project, -(-spec.rows // (layout.TILE * tiling.tiles))
+        kernel, blocks = project, ceil_div(spec.rows, layout.TILE * tiling.tiles)
     return Launch(
         kernel, device, (job_count(routing, config) * blocks,),
         routing.routes, routing.known_ids, routing.experts, spec.fanout, spec.x_stride, spec.rows, spec.columns,

@@ -9,6 +9,7 @@ import torch
 from fusewright.rope import config, reference, views
 from fusewright.runtime import backends, checks, library
 from fusewright.runtime.plans import Plan, Planner
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import target_of
 
 
@@ -75,7 +76,7 @@ def _kernel(call: Call) -> tuple[Callable[..., None], config.Config]:
     strides, unit = views.strides_in_units(*call)
     overlap = target.has_dependent_launch
     launch = Launch(
-        assemble_kernel, call.plain.device, (-(-tokens * heads // chosen.rows),),
+        assemble_kernel, call.plain.device, (ceil_div(tokens * heads, chosen.rows),),
         *strides, tokens, heads, *widths, vector, chosen.rows, chosen.threads, unit, overlap,
         num_warps=chosen.warps, launch_pdl=overlap,
     )  # fmt: skip

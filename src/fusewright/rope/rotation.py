@@ -8,6 +8,7 @@ import torch
 from fusewright.rope import config, reference, views
 from fusewright.runtime import backends, checks, library
 from fusewright.runtime.plans import Plan, Planner
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import target_of
 
 
@@ -104,7 +105,7 @@ def _kernel(
     vector = config.vector_width(pairs, itemsize * 2 // accesses)
     tail_vector = config.vector_width(tail, itemsize)
     chosen = config.choose([(pairs // vector, accesses), (max(x_tail, key_tail) // tail_vector, 1)], target)
-    x_programs, key_programs = (-(-tokens * count // chosen.rows) for count in (heads, key_heads))
+    x_programs, key_programs = (ceil_div(tokens * count, chosen.rows) for count in (heads, key_heads))
 
     strides, unit = views.strides_in_units(call.x, call.out, call.key, call.key_out)
     (table_strides,), table_unit = views.strides_in_units(call.table)

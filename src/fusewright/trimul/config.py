@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target
 
 BLOCK = 64  # channels in a block, and pairs in a Hopper tile. Packed weights are padded to whole blocks
@@ -18,7 +19,7 @@ LEAST_EPS = 1e-30  # the zeros that pad a tile must stay zeros when they are sta
 
 
 def blocks(size: int, block: int = BLOCK) -> int:
-    return (size + block - 1) // block
+    return ceil_div(size, block)
 
 
 @dataclass(frozen=True)

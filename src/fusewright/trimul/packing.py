@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fusewright.runtime.launch import Launch, constants
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import padded
 from fusewright.trimul import config
 from fusewright.trimul.layout import A_GATE_UNIT, OUT_EPS, OUT_UNIT, PITCH, TICKETS, Packed, Widths, locate
 from fusewright.trimul.weights import Weights
@@ -22,11 +23,7 @@ MOST_MASK_PROGRAMS, MOST_PROGRAMS = 1024, tl.constexpr(2048)
 NARROW_REGISTERS = 40  # three programs then start up beside the last stage of the call ahead
 CEILING = tl.constexpr(1024.0)  # for the values that are not summed in fp16
 SMALL_GAIN = tl.constexpr(0.25)  # of a norm's largest, or of 2 if that is less
-
-
-@triton.constexpr_function
-def _covering(width):
-    return 1 << (width - 1).bit_length()
+_covering = triton.constexpr_function(padded)
 
 
 @triton.jit

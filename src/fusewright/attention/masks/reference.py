@@ -7,6 +7,7 @@ mask also from the rows before its own, where the last key's own row is the last
 import torch
 
 from fusewright.attention.config import LIST_HEADER, TILE
+from fusewright.runtime.sizes import ceil_div
 
 
 def normalize(indices: torch.Tensor, causal: bool, queries: int) -> torch.Tensor:
@@ -65,7 +66,7 @@ def tile_lists(bounds: torch.Tensor, causal: bool, queries: int) -> tuple[torch.
     reaches past the last key is never full.
     """
     batch, heads, keys, _ = bounds.shape
-    shape = batch, heads, -(-queries // TILE), -(-keys // TILE)
+    shape = batch, heads, ceil_div(queries, TILE), ceil_div(keys, TILE)
     partial, full = (bounds.new_empty(shape, dtype=torch.bool) for _ in range(2))
     for block, first in enumerate(range(0, queries, TILE)):
         last = min(first + TILE, queries)

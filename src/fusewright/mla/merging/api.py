@@ -11,6 +11,7 @@ from fusewright.mla.merging import reference
 from fusewright.mla.merging.config import choose
 from fusewright.runtime import backends, checks, library
 from fusewright.runtime.plans import Plan, Planner
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import target_of
 
 MOST_SEPARATE_PARTS = 8  # the kernel is compiled for each count of separate tensors, so more are stacked first
@@ -89,7 +90,7 @@ def _plan(*given: Any) -> Plan:
     groups = parts if parts <= MOST_SEPARATE_PARTS else 1
     depth = len(tensors[0]) if stacked else parts // groups
     config = choose(width)
-    grid = -(-count // config.rows), max(-(-width // config.columns), 1)
+    grid = ceil_div(count, config.rows), max(ceil_div(width, config.columns), 1)
     fixed = depth, count, width, config.rows, config.columns, overlap
     launch = Launch(merge_parts, device, grid, *fixed, num_warps=config.num_warps, launch_pdl=overlap)
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusewright.runtime.sizes import padded
+
 
 @dataclass(frozen=True)
 class Config:
@@ -11,5 +13,5 @@ class Config:
 
 
 def choose(width: int) -> Config:
-    columns = min(1 << (max(width, 16) - 1).bit_length(), 2048)
+    columns = min(padded(width, 16), 2048)
     return Config(rows=2048 // columns, columns=columns)

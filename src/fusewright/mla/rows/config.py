@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
 
 
@@ -9,11 +10,6 @@ from fusewright.runtime.target import Target
 class Config:
     rows: int  # for one program: tokens in append and gather, heads of q in the decode step
     num_warps: int
-
-
-def padded(size: int, least: int = 1) -> int:
-    """The power of two that holds `size`."""
-    return 1 << (max(size, least) - 1).bit_length()
 
 
 def choose(tokens: int, latent_dim: int, target: Target, writes_mxfp4: bool = False) -> Config:

@@ -8,7 +8,7 @@ import torch
 
 from fusewright.formats import fp8, mxfp4
 from fusewright.mla.cache import LatentCache
-from fusewright.mla.rows.config import padded
+from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
 
 Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]

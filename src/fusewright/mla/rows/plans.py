@@ -13,6 +13,7 @@ from fusewright.mla.rows.layout import assemble, describe, pointers
 from fusewright.rope.views import overlap_check
 from fusewright.runtime import backends
 from fusewright.runtime.plans import Plan
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target, target_of
 
 
@@ -54,7 +55,7 @@ def plan_append(
     count = len(slots)
     config = configs.choose(count, latent_dim, target, writes_mxfp4=format == "mxfp4")
     fixed = *describe(cache, kv.dtype, target, writing=True), kv.stride(), slots.stride(0), count
-    run = _launcher(append_rows, cache, (-(-count // config.rows),), config, target, *fixed)
+    run = _launcher(append_rows, cache, (ceil_div(count, config.rows),), config, target, *fixed)
     return Plan(backends.Dispatch("mla.append", "portable", "append_rows", config), run)
 
 
@@ -72,7 +73,7 @@ def plan_gather(
     count, width = len(slots), cache.width
     config = configs.choose(count, latent_dim, target)
     fixed = *describe(cache, dtype, target, writing=False), slots.stride(0), count
-    launch = _launcher(gather_rows, cache, (-(-count // config.rows),), config, target, *fixed)
+    launch = _launcher(gather_rows, cache, (ceil_div(count, config.rows),), config, target, *fixed)
 
     def run(data: Tensor, side: Tensor | None, scale: Tensor | None, slots: Tensor) -> Tensor:
         out = slots.new_empty((count, width), dtype=dtype)
@@ -107,7 +108,7 @@ def plan_step(data: Tensor, side: Tensor | None, scale: Tensor | None, *others: 
     steps = (0 if vector is None else vector.stride(0) for vector in (slots, positions, weight, offsets))
     rows = describe(cache, latent.dtype, target, writing=True)
     fixed = *rows, *strides, table.stride(), *steps, len(table), heads, eps, style
-    launch = _launcher(decode_step, cache, (count, 1 + -(-heads // config.rows)), config, target, *fixed)
+    launch = _launcher(decode_step, cache, (count, 1 + ceil_div(heads, config.rows)), config, target, *fixed)
 
     def run(data: Tensor, side: Tensor | None, scale: Tensor | None, q: Tensor | None, *rest: Any) -> None:
         check_overlap((q, *rest))

@@ -11,6 +11,7 @@ from fusewright.models.checkpoints.architectures import CONVOLUTION
 from fusewright.models.checkpoints.shards import Shards, Stored
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot
 from fusewright.runtime import checks
+from fusewright.runtime.sizes import ceil_div
 
 PARTS = ("weight", "scales", "biases")
 MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
@@ -94,7 +95,7 @@ class Locator:
         if weight.dtype == torch.float8_e4m3fn and len(shape) == 2:
             scales = self.shards[f"{name}_scale_inv"]
             weight.require(shape)
-            blocks = tuple(-(-size // step) for size, step in zip(shape, self.block, strict=True))
+            blocks = tuple(ceil_div(size, step) for size, step in zip(shape, self.block, strict=True))
             scales.require(blocks, *checks.FLOAT_DTYPES, torch.float8_e8m0fnu)
             return Piece(weight, scales, block=self.block)
         weight.require(shape, *checks.FLOAT_DTYPES)

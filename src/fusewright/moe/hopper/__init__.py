@@ -10,6 +10,7 @@ from fusewright.moe.hopper.many import project_many
 from fusewright.moe.hopper.spread import project_spread, project_spread_summed
 from fusewright.moe.hopper.summed import project_summed
 from fusewright.runtime.launch import Launch, constants
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target
 
 
@@ -19,7 +20,7 @@ def projection(
     gated, many = spec.activation is not None, tiling.kernel == "many"
     packings = spec.packings if gated else spec.packings * tiling.slabs
     block_rows = layout.TILE * tiling.tiles * (1 if gated else tiling.slabs)
-    items = job_count(routing, config) * -(-spec.rows // block_rows)
+    items = job_count(routing, config) * ceil_div(spec.rows, block_rows)
     fields = Spec(
         bits=tuple(packing.bits for packing in packings),
         groups=tuple(layout.STEP // packing.group_size for packing in packings),
@@ -36,7 +37,7 @@ def projection(
     if tiling.kernel == "spread":
         fixed = *table, spec.x_stride, *shape
         return Launch(project_spread, device, (items,), *fixed, maxnreg=tiling.registers, **options)
-    by_token = (routing.tokens * -(-spec.rows // layout.TILE),)
+    by_token = (routing.tokens * ceil_div(spec.rows, layout.TILE),)
     if tiling.kernel == "spread_summed":
         fixed = *table, *shape, tiling.registers
         return Launch(project_spread_summed, device, by_token, *fixed, maxnreg=tiling.registers, **options)

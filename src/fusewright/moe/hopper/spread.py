@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fusewright.moe.activations import activate
-from fusewright.moe.config import SPREAD_KIB, padded
+from fusewright.moe.config import SPREAD_KIB
 from fusewright.moe.hopper.entry import Call, Item, Matrix, biased
 from fusewright.moe.hopper.lone import fetch_tiles, load_row, load_tile, multiply, row_sums, warp_numbers
 from fusewright.moe.hopper.slabs import allocate_slabs
@@ -18,6 +18,7 @@ from fusewright.moe.hopper.summed import chosen
 from fusewright.moe.jobs import expert_of
 from fusewright.runtime.hopper import plain_layout
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import padded
 
 CLAIMED_KIB = gl.constexpr(SPREAD_KIB)
 _padded = gluon.constexpr_function(padded)

@@ -10,6 +10,7 @@ from fusewright.moe.lookup import reference
 from fusewright.moe.weight import PackedWeight
 from fusewright.runtime import backends, checks, library
 from fusewright.runtime.plans import Plan, Planner
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import target_of
 
 PIECES = 16  # steps of a row, for one program
@@ -48,7 +49,7 @@ def _kernel(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Callable[.
     target = target_of(ids.device)
     assert target is not None
     (rows, columns), count, overlap = weight.shape, len(ids), target.has_dependent_launch
-    grid = (-(-count * weight.codes.shape[1] // PIECES),)
+    grid = (ceil_div(count * weight.codes.shape[1], PIECES),)
     fixed = count, ids.stride(0), rows, columns, weight.bits, weight.group_size, PIECES, overlap
     launch = Launch(look_up, ids.device, grid, *fixed, launch_pdl=overlap)
 

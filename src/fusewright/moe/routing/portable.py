@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.moe.config import padded
 from fusewright.moe.routing import reference
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
 
 ABSENT = tl.constexpr(-(2**31))  # below the key of -inf

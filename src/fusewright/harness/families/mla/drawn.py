@@ -11,6 +11,7 @@ from fusewright.harness.families.mla import decode_checks
 from fusewright.harness.families.mla.batches import STORAGE
 from fusewright.harness.families.mla.cache_cases import Merge, Rows
 from fusewright.harness.families.mla.decode_checks import Decode
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target
 
 MOST_KEYS = 6000  # of a batch, whose cache is drawn on the host
@@ -32,7 +33,7 @@ def _decode(dice: Dice, base: Decode) -> Decode:
     rows = base.heads * base.tokens
     least, most = (1, 16) if rows <= 16 else (17, 32) if rows <= 32 else (33, 160)
     tokens = dice.choice((1, 1, 2, 3, 4, 7))
-    heads = dice.randint(-(-least // tokens), most // tokens)
+    heads = dice.randint(ceil_div(least, tokens), most // tokens)
     batch = dice.size(1, 40)
     lengths = [dice.size(0, MOST_KEYS // batch) for _ in range(batch)]
     lengths[dice.randrange(batch)] = dice.size(64, MOST_KEYS // batch)  # a cache under one tile has its own kernel

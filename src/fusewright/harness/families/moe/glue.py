@@ -14,6 +14,7 @@ from fusewright.moe.activations import activate
 from fusewright.moe.grouping import grouping
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
+from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import target_of
 
 BLOCK = tl.constexpr(512)
@@ -71,10 +72,10 @@ class Glue:
             overlap = target.has_dependent_launch
             return Launch(kernel, device, grid, *fixed, overlap, num_warps=warps, launch_pdl=overlap)
 
-        blocks, count = -(-hidden // BLOCK.value), self.routes * inner
+        blocks, count = ceil_div(hidden, BLOCK.value), self.routes * inner
         self._gather = launch(gather_rows, (self.routes, blocks), hidden)
-        self._swiglu = launch(swiglu, (-(-count // (4 * BLOCK.value)),), count, inner, warps=8)
-        self._sum = launch(sum_parts, (tokens, blocks), hidden, top_k, config.padded(top_k))
+        self._swiglu = launch(swiglu, (ceil_div(count, 4 * BLOCK.value),), count, inner, warps=8)
+        self._sum = launch(sum_parts, (tokens, blocks), hidden, top_k, padded(top_k))
         self._group_by_rows = self.grouper(8)
 
     def grouper(self, seats: int) -> Callable[[], tuple[Tensor, Tensor]]:
