@@ -6,14 +6,7 @@ import torch
 
 from fusewright.attention import call, operators
 from fusewright.attention.masks.interval import IntervalMask
-from fusewright.runtime import checks, library
-
-
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    kind = tensor.device.type
-    if tensor.dtype in checks.FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+from fusewright.runtime import autocast, checks, library
 
 
 def attention(
@@ -62,7 +55,7 @@ def attention(
         if not 1e-30 <= soft_cap <= 1e30:
             raise ValueError(f"soft_cap is {soft_cap}; accepted: a finite positive number from 1e-30 to 1e30, or None")
 
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    q, k, v = autocast.cast(q), autocast.cast(k), autocast.cast(v)
     parts: tuple[torch.Tensor | None, ...] = None, None, None
     if mask is not None:
         if not isinstance(mask, IntervalMask):

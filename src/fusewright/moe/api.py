@@ -10,15 +10,11 @@ from torch import Tensor
 from fusewright.moe import operators, reference
 from fusewright.moe.arguments import check_mlp_weights, check_weight
 from fusewright.moe.weight import PackedWeight
-from fusewright.runtime import checks
+from fusewright.runtime import autocast, checks
 
 
 def _autocast(x: Tensor) -> Tensor:
-    if torch._C._is_any_autocast_enabled() and x.dtype in checks.FLOAT_DTYPES:
-        kind = x.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            return x.to(torch.get_autocast_dtype(kind))
-    return x
+    return autocast.cast(x) if torch._C._is_any_autocast_enabled() else x  # the quickest way to see that it is off
 
 
 def _is_tracked(x: Tensor, weights: Tensor | None, **biases: Tensor | None) -> bool:

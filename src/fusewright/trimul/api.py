@@ -4,16 +4,14 @@ import math
 
 import torch
 
-from fusewright.runtime import checks, library
+from fusewright.runtime import autocast, checks, library
 from fusewright.trimul import call, config, operators
 from fusewright.trimul.weights import MATRICES, Weights, named
 
 
 def _dtypes(pair: torch.Tensor, precision: str, residual: bool) -> tuple[torch.dtype, torch.dtype]:
     """Of the products' operands, and of the result."""
-    kind, dtype = pair.device.type, pair.dtype
-    if dtype in checks.FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+    dtype = autocast.dtype_for(pair.dtype, pair.device)
     inner = torch.float32 if precision == "full" else dtype if dtype == torch.bfloat16 else torch.float16
     return inner, torch.promote_types(pair.dtype, dtype) if residual else dtype
 

@@ -12,7 +12,7 @@ from fusewright.attention.config import MOST_DIM, MOST_MASKED_TOKENS
 from fusewright.models.patching import devices, thresholds
 from fusewright.models.patching.attention import calls, intervals, packing, stock
 from fusewright.models.patching.attention.deferred import DeferredMask
-from fusewright.runtime import backends, checks
+from fusewright.runtime import autocast, backends, checks
 
 DROPOUTS = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"  # as configs name it
 SCORE_CHANGERS = "position_bias", "sinks", "indices", "block_indices"  # arguments that some models' attention takes
@@ -26,8 +26,7 @@ def _explain(name: str, reason: str) -> None:
 
 
 def _dtype_obstacle(dtypes: list[torch.dtype], device: torch.device, forced: str | None) -> str | None:
-    if torch.is_autocast_enabled(device.type):
-        dtypes = [torch.get_autocast_dtype(device.type) if each in checks.FLOAT_DTYPES else each for each in dtypes]
+    dtypes = [autocast.dtype_for(each, device) for each in dtypes]
     fits = all([each == dtypes[0] for each in dtypes]) and (dtypes[0] in checks.HALF_DTYPES or forced == "reference")
     return None if fits else "it is not in bf16 or fp16"
 

@@ -1,0 +1,18 @@
+"""Autocast for our operators, which follow it as a matrix product does."""
+
+import torch
+
+from fusewright.runtime import checks
+
+
+def dtype_for(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What a tensor of `dtype` on `device` becomes."""
+    kind = device.type
+    if dtype in checks.FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return dtype
+
+
+def cast(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = dtype_for(tensor.dtype, tensor.device)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
