@@ -58,8 +58,7 @@ def attention(
     q, k, v = autocast.cast(q), autocast.cast(k), autocast.cast(v)
     parts: tuple[torch.Tensor | None, ...] = None, None, None
     if mask is not None:
-        if not isinstance(mask, IntervalMask):
-            raise TypeError(f"mask is a {type(mask).__name__}; accepted: an IntervalMask or None")
+        checks.instance("mask", mask, IntervalMask, "an IntervalMask or None")
         checks.option("the number of the mask's queries", mask.seqlen_q, (q.shape[1],))
         if causal and not mask.causal:
             call.check(call.Inputs(q, k, v, sinks, mask.bounds, mask.by_query, mask.by_key))

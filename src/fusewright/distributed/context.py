@@ -33,8 +33,7 @@ class ShardedAttention:
     def __init__(self, mask: attention.IntervalMask, group: Group = None) -> None:
         self.ranks = ranks = Ranks.of(group)
         with agreement.set_up(ranks, OPERATOR) as facts:
-            if not isinstance(mask, attention.IntervalMask):
-                raise TypeError(f"mask is a {type(mask).__name__}; accepted: an IntervalMask")
+            checks.instance("mask", mask, attention.IntervalMask, "an IntervalMask")
             facts["the mask"] = f"{list(mask.shape)} with causal={mask.causal} on {mask.device.type}"
             facts["the checksum of the mask's ranges"] = agreement.checksum(mask.bounds)
         deal = balance.deal(mask, ranks.size)

@@ -44,8 +44,7 @@ class ShardedDecode:
             int64 [B * T]. It is -1, which they skip, for a token that is another rank's, has a negative position,
             or is past the end of the request's pages.
         """
-        if not isinstance(cache, mla.LatentCache):
-            raise TypeError(f"cache is a {type(cache).__name__}; accepted: an mla.LatentCache")
+        checks.instance("cache", cache, mla.LatentCache, "an mla.LatentCache")
         checks.tensors(positions=positions)
         checks.optional_tensors(page_table=page_table)
         checks.shape("the cache's data", cache.data, "pages", "page_size", "columns")

@@ -43,8 +43,7 @@ def _process_group(group: Any) -> "dist.ProcessGroup":
     group = dist.group.WORLD if group is None else group
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"rank {dist.get_rank()} is not in the group; accepted: a group that holds it")
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group is a {type(group).__name__}; accepted: a ProcessGroup, a DeviceMesh or None")
+    checks.instance("group", group, dist.ProcessGroup, "a ProcessGroup, a DeviceMesh or None")
     return group
 
 

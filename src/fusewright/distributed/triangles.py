@@ -28,8 +28,7 @@ class ShardedTriangleMultiplication(nn.Module):
         super().__init__()
         self.ranks = Ranks.of(group)
         with agreement.set_up(self.ranks, OPERATOR) as facts:
-            if not isinstance(layer, TriangleMultiplication):
-                raise TypeError(f"layer is a {type(layer).__name__}; accepted: a trimul.TriangleMultiplication")
+            checks.instance("layer", layer, TriangleMultiplication, "a trimul.TriangleMultiplication")
             facts["the layer"] = _described(layer)
             facts["its hidden and pair widths"] = tuple(layer.weights.a.shape)
         self.layer = layer

@@ -55,8 +55,7 @@ def _call(
     num_splits: int | None,
     max_seqlen_q: int | None,
 ) -> Any:
-    if not isinstance(cache, LatentCache):
-        raise TypeError(f"cache is a {type(cache).__name__}; accepted: an mla.LatentCache")
+    checks.instance("cache", cache, LatentCache, "an mla.LatentCache")
     checks.number("sm_scale", sm_scale)
     if q_scale is not None and not isinstance(q_scale, torch.Tensor):
         checks.number("q_scale", q_scale)

@@ -185,8 +185,7 @@ def _check_width(width: int, format: str, latent_dim: int) -> None:
 def _check_request(name: str, shape: Sequence[int], format: str, scale: object, latent_dim: int) -> None:
     checks.option("format", format, FORMATS)
     checks.integer("latent_dim", latent_dim, 1)
-    if not isinstance(shape, Sequence):
-        raise TypeError(f"shape is a {type(shape).__name__}; accepted: a sequence [..., width]")
+    checks.instance("shape", shape, Sequence, "a sequence [..., width]")
     if len(shape) == 0 or any(size < 0 for size in shape):
         raise ValueError(f"{name} has shape {list(shape)}; accepted: [..., width]")
     _check_width(shape[-1], format, latent_dim)

@@ -16,8 +16,7 @@ ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention"
 def _check_model(model: Any) -> None:
     from fusewright.models.patching.attention import calls, stock
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; accepted: a torch.nn.Module")
+    checks.instance("model", model, nn.Module, "a torch.nn.Module")
     patched: list[Any] = [module for module in model.modules() if calls.watched(module)]
     config = patched[0].config.get_text_config() if patched else None
     if config is None or not str(config._attn_implementation).startswith(stock.PREFIX):

@@ -12,15 +12,9 @@ from fusewright.runtime import checks
 from fusewright.runtime.sizes import ceil_div
 
 
-def check_weight(name: str, weight: object, *accepted: int | str) -> None:
-    """As in `checks.shape`, a word names a dimension of any size."""
-    if not isinstance(weight, PackedWeight):
-        raise TypeError(f"{name} is a {type(weight).__name__}; accepted: a PackedWeight")
-    fits = len(weight.shape) == len(accepted)
-    for size, wanted in zip(weight.shape, accepted, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
-    if not fits:
-        raise ValueError(f"{name} has shape {list(weight.shape)}; accepted: [{', '.join(map(str, accepted))}]")
+def check_weight(name: str, weight: PackedWeight, *accepted: int | str) -> None:
+    checks.instance(name, weight, PackedWeight, "a PackedWeight")
+    checks.shape(name, weight, *accepted)
 
 
 def check_mlp_weights(gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:

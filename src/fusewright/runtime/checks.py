@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Collection
+from typing import Protocol
 
 import numpy
 import torch
@@ -13,6 +14,11 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 _check_variable = settings.variable("FUSEWRIGHT_CHECK")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 def tensors(**named: object) -> None:
@@ -30,6 +36,12 @@ def optional_tensors(**named: object) -> None:
             raise TypeError(f"{name} is a {type(value).__name__}; accepted: a torch.Tensor or None")
 
 
+def instance(name: str, value: object, kind: type, accepted: str) -> None:
+    """`accepted` describes `kind` as users know it."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}; accepted: {accepted}")
+
+
 def number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} is a {type(value).__name__}; accepted: a number")
@@ -40,13 +52,14 @@ def dtype(name: str, tensor: torch.Tensor, accepted: Collection[torch.dtype]) ->
         raise TypeError(f"{name} has dtype {tensor.dtype}; accepted: {', '.join(map(str, accepted))}")
 
 
-def shape(name: str, tensor: torch.Tensor, *accepted: int | str) -> None:
+def shape(name: str, tensor: Shaped, *accepted: int | str) -> None:
     """A number in `accepted` must match; a word names a dimension of any size."""
-    fits = tensor.dim() == len(accepted) and all(
-        isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, accepted, strict=True)
-    )
+    sizes = tensor.shape
+    fits = len(sizes) == len(accepted)
+    for size, wanted in zip(sizes, accepted, strict=False):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
     if not fits:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; accepted: [{', '.join(map(str, accepted))}]")
+        raise ValueError(f"{name} has shape {list(sizes)}; accepted: [{', '.join(map(str, accepted))}]")
 
 
 def same_device(**named: torch.Tensor | None) -> None:

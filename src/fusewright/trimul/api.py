@@ -20,8 +20,7 @@ def _check_tensors(pair: torch.Tensor, weights: Weights, mask: torch.Tensor | No
     checks.tensors(pair=pair)
     if pair.dim() < 3 or pair.shape[-3] != pair.shape[-2]:
         raise ValueError(f"pair has shape {list(pair.shape)}; accepted: [..., N, N, C]")
-    if not isinstance(weights, Weights):
-        raise TypeError(f"weights is a {type(weights).__name__}; accepted: a trimul.Weights")
+    checks.instance("weights", weights, Weights, "a trimul.Weights")
     fields = enumerate(named(weights).items())
     checks.tensors(**{name: tensor for place, (name, tensor) in fields if place < MATRICES or tensor is not None})
     if mask is not None:

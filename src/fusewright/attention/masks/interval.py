@@ -163,8 +163,7 @@ class IntervalMask:
 
     def copy_(self, other: "IntervalMask") -> "IntervalMask":
         """Takes on another mask in place, so that a CUDA graph which was captured with this one follows."""
-        if not isinstance(other, IntervalMask):
-            raise TypeError(f"other is a {type(other).__name__}; accepted: an IntervalMask")
+        checks.instance("other", other, IntervalMask, "an IntervalMask")
         checks.option("other's shape and causal", (other.shape, other.causal), [(self.shape, self.causal)])
         self.bounds.copy_(other.bounds)
         self.by_query.copy_(other.by_query)

@@ -90,8 +90,7 @@ def rope_append(
 
 
 def _check_types(cache: object, **tensors: object) -> None:
-    if not isinstance(cache, LatentCache):
-        raise TypeError(f"cache is a {type(cache).__name__}; accepted: a LatentCache")
+    checks.instance("cache", cache, LatentCache, "a LatentCache")
     checks.tensors(**tensors)
 
 

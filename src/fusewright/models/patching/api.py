@@ -11,11 +11,6 @@ from fusewright.models.patching.report import Finding, Report
 from fusewright.runtime import checks
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; accepted: a torch.nn.Module")
-
-
 def _check_options(options: Mapping[str, Any]) -> None:
     known = {name: values for kind in table.KINDS for name, values in kind.options.items()}
     for name, value in options.items():
@@ -41,7 +36,7 @@ def patch(model: nn.Module, **options: Any) -> Report:
     Parameters and their names stay as they are. A call that our operator would get wrong or slow down still runs the
     stock code. Patching again starts from the stock model, and an error leaves the stock model.
     """
-    _check_model(model)
+    checks.instance("model", model, nn.Module, "a torch.nn.Module")
     _check_options(options)
     unpatch(model)
     found = [(name, kind, site, kind.obstacle(site)) for name, kind, site in _sites(model, options)]
@@ -57,6 +52,6 @@ def patch(model: nn.Module, **options: Any) -> Report:
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
-    _check_model(model)
+    checks.instance("model", model, nn.Module, "a torch.nn.Module")
     for module in reversed(list(model.modules())):
         edits.undo(module)
