@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
+from fusewright.mla.rows.reference import rms_norm
 from fusewright.rope.reference import rotate
-
-
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return ((wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight).to(x.dtype)
 
 
 def add_norm(
@@ -16,7 +12,7 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     total = (update if extra is None else update + extra) * multiplier
     total = total if residual is None else residual + total
-    return total, _normalize(total, weight, eps)
+    return total, rms_norm(total, weight, eps)
 
 
 def head_products(x: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -28,7 +24,7 @@ def rotate_append(
     positions: Tensor, cos_sin: Tensor, eps: float,
 ) -> Tensor:  # fmt: skip
     def turned(x: Tensor, weight: Tensor | None) -> Tensor:
-        return rotate(x if weight is None else _normalize(x, weight, eps), positions, cos_sin, style="halves")
+        return rotate(x if weight is None else rms_norm(x, weight, eps), positions, cos_sin, style="halves")
 
     places = positions.long()[:, None, None, None].expand_as(k[:, :, None])
     keys.scatter_(2, places, turned(k, k_weight)[:, :, None])
