@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
-LOWEST = tl.constexpr(-3.0e38)  # where a row's maximum starts: from -inf, a masked score would give NaN
+from fusewright.runtime.softmax import LN_2, LOG2_E, LOWEST, step  # noqa: F401  kernels find them here
 
 
 @triton.jit

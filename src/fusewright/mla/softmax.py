@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
-LOWEST = tl.constexpr(-3.0e38)  # where a row's maximum starts: from -inf, a masked score would give NaN
+from fusewright.runtime.softmax import LN_2, LOG2_E, LOWEST, step  # noqa: F401  kernels find them here
 
 
 @triton.jit
@@ -34,13 +33,6 @@ def capped(call, scores, SPEC: tl.constexpr):
         series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
         scores = cap * tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
     return scores
-
-
-@triton.jit
-def step(scores, row_max):
-    """One step of the online softmax over axis 1: the new maximum, what it leaves of the past, and the weights."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    return new_max, tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
 
 
 @triton.jit

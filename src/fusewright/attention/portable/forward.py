@@ -25,9 +25,8 @@ def attention_forward_portable(call, SPEC: tl.constexpr):
             if not full:
                 hidden = masking.hidden(masking.ranges(call, mask, keys[None, :]), own[:, None])
                 scores = tl.where(hidden, -float("inf"), scores)
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            decay, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
-            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
+            row_max, decay, weights = softmax.step(scores, row_max)
+            row_sum = row_sum * decay + tl.sum(weights, 1)
             out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
     factor, lse = softmax.finish(call, block.head, row_max, row_sum)

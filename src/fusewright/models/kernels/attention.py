@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.runtime import softmax
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
 from fusewright.runtime.target import Target
@@ -45,10 +46,9 @@ def attend_split(
         some_keys = tl.load(keys + start + places, present, other=0.0)
         some_values = tl.load(values + start + places, present, other=0.0)
         scores = tl.where((tokens < end - first)[None, :], tl.dot(queries, tl.trans(some_keys)) * scale, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, shrink, weights = softmax.step(scores, peak)
         sums = tl.dot(weights.to(some_values.dtype), some_values, sums * shrink[:, None])
-        peak, total = higher, total * shrink + tl.sum(weights, 1)
+        total = total * shrink + tl.sum(weights, 1)
 
     total, slots = tl.where(total == 0, 1.0, total), heads * splits + split
     tl.store(parts + slots[:, None] * DIM + columns, sums / total[:, None], live)
