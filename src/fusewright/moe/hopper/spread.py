@@ -14,7 +14,7 @@ from fusewright.moe.config import SPREAD_KIB
 from fusewright.moe.hopper.entry import Call, Item, Matrix, biased
 from fusewright.moe.hopper.lone import fetch_tiles, load_row, load_tile, multiply, row_sums, warp_numbers
 from fusewright.moe.hopper.slabs import allocate_slabs
-from fusewright.moe.hopper.summed import chosen
+from fusewright.moe.hopper.summed import add_biases, choices_by_round
 from fusewright.moe.jobs import expert_of
 from fusewright.runtime.hopper import plain_layout
 from fusewright.runtime.overlap import admit_next_kernel, await_inputs
@@ -116,11 +116,7 @@ def project_spread_summed(
     token, tile, warps = gl.program_id(0) // TILES, gl.program_id(0) % TILES, warp_numbers()
     gl.inline_asm_elementwise(_claim_code(REGISTERS), "=r", [], gl.int32, False, 1)
 
-    # The call's own inputs are ready: its first projection waited for them before it admitted this kernel.
-    slots, shares = (), ()
-    for round in gl.static_range(SPEC.stages):
-        slot, share = chosen(call, weights, token, (round * WARPS + warps) // STEPS, TOP_K)
-        slots, shares = slots + (slot,), shares + (share,)
+    slots, shares = choices_by_round(call, weights, token, warps, STEPS, TOP_K, SPEC)
     slab = allocate_slabs(call, WARPS, SPEC)[0]
     for round in gl.static_range(SPEC.stages):
         tiles = (slots[round] * STEPS + (round * WARPS + warps) % STEPS) * TILES + tile
@@ -152,10 +148,5 @@ def project_spread_summed(
 
     sums = gl.convert_layout(row_sums(partial), SUM)
     rows = 16 * tile + gl.arange(0, 16, gl.SliceLayout(0, SUM))
-    if bias is not None:
-        for first_choice in gl.static_range(0, TOP_K, WARPS):
-            choices = first_choice + gl.arange(0, WARPS, gl.SliceLayout(1, SUM))
-            slot, share = chosen(call, weights, token, choices, TOP_K)
-            present = (slot >= 0)[:, None] & (rows < ROWS)[None, :]
-            sums += gl.load(bias + slot[:, None] * ROWS + rows[None, :], present, 0.0).to(gl.float32) * share[:, None]
+    sums = add_biases(sums, call, weights, token, gl.arange(0, WARPS, gl.SliceLayout(1, SUM)), rows, TOP_K)
     gl.store(out + token * ROWS + rows, gl.sum(sums, 0).to(out.dtype.element_ty), rows < ROWS)

@@ -40,12 +40,37 @@ def _fetch_tiles(slab, round, matrix, tiles, used, BITS: gl.constexpr):
 
 
 @gluon.jit
-def chosen(call, weights, token, choices, TOP_K: gl.constexpr):
+def _chosen(call, weights, token, choices, TOP_K: gl.constexpr):
     """Each choice's place in the table, and its weight. They are -1 and 0 for no expert."""
     ids = gl.load(call.job_experts + token * TOP_K + choices, choices < TOP_K, -1)
     shares = gl.load(weights + token * TOP_K + choices, choices < TOP_K).to(gl.float32)
     slots = slots_of(ids, call.expert_map, call.known_ids, call.experts)
     return slots.to(gl.int64), gl.where(slots >= 0, shares, 0.0)
+
+
+@gluon.jit
+def choices_by_round(call, weights, token, warps, STEPS: gl.constexpr, TOP_K: gl.constexpr, SPEC: gl.constexpr):
+    """For each round, the place in the table and the weight of each warp's piece.
+
+    The call's own inputs are ready: its first projection waited for them before it admitted this kernel.
+    """
+    slots, shares = (), ()
+    for round in gl.static_range(SPEC.stages):
+        slot, share = _chosen(call, weights, token, (round * gl.num_warps() + warps) // STEPS, TOP_K)
+        slots, shares = slots + (slot,), shares + (share,)
+    return slots, shares
+
+
+@gluon.jit
+def add_biases(sums, call, weights, token, warps, rows, TOP_K: gl.constexpr):
+    """Deals the choices out to the rows of `sums` [warps, 16], and adds each one's weighted bias."""
+    if call.matrix.bias is not None:
+        for first_choice in gl.static_range(0, TOP_K, gl.num_warps()):
+            slot, share = _chosen(call, weights, token, first_choice + warps, TOP_K)
+            present = (slot >= 0)[:, None] & (rows < call.rows)[None, :]
+            biases = gl.load(call.matrix.bias + slot[:, None] * call.rows + rows[None, :], present, 0.0)
+            sums += biases.to(gl.float32) * share[:, None]
+    return sums
 
 
 @gluon.jit(do_not_specialize=["known_ids", "experts"])
@@ -62,11 +87,7 @@ def project_summed(
     token, tile = gl.program_id(0) // TILES, gl.program_id(0) % TILES
     warps = gl.arange(0, WARPS, gl.SliceLayout(1, gl.SliceLayout(2, PRODUCT)))
 
-    # The call's own inputs are ready: its first projection waited for them before it admitted this kernel.
-    slots, shares = (), ()
-    for round in gl.static_range(SPEC.stages):
-        slot, share = chosen(call, weights, token, (round * WARPS + warps) // STEPS, TOP_K)
-        slots, shares = slots + (slot,), shares + (share,)
+    slots, shares = choices_by_round(call, weights, token, warps, STEPS, TOP_K, SPEC)
     slab = allocate_slabs(call, WARPS, SPEC)[0]
     for round in gl.static_range(SPEC.stages):
         tiles = (slots[round] * STEPS + (round * WARPS + warps) % STEPS) * TILES + tile
@@ -92,11 +113,7 @@ def project_summed(
     rows = 16 * tile + gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, PRODUCT)))
     seats = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, PRODUCT)))[None, None, :]
     sums = gl.sum(gl.where(seats == 0, sums, 0.0), 2)  # the lone route stands in all eight
-    if bias is not None:
-        for first_choice in gl.static_range(0, TOP_K, WARPS):
-            slot, share = chosen(call, weights, token, first_choice + warps, TOP_K)
-            present = (slot >= 0)[:, None] & (rows < ROWS)[None, :]
-            sums += gl.load(bias + slot[:, None] * ROWS + rows[None, :], present, 0.0).to(gl.float32) * share[:, None]
+    sums = add_biases(sums, call, weights, token, warps, rows, TOP_K)
     total = gl.sum(gl.convert_layout(sums, gl.BlockedLayout([WARPS, 1], [2, 16], [WARPS, 1], [1, 0])), 0)
     rows = 16 * tile + gl.arange(0, 16, total.type.layout)
     gl.store(out + token * ROWS + rows, total.to(out.dtype.element_ty), rows < ROWS)
