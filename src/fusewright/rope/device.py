@@ -4,7 +4,7 @@
     row = tl.minimum(tl.maximum(position, 0), table_rows - 1).to(tl.int64)
     cos, sin = load_angles(table + row * row_stride, table_stride, PAIRS, BLOCK)
     first, second = turn(first, second, cos, sin)
-    store_pairs(out_heads, out_stride, first, second, live, PAIRS, BLOCK, STYLE)
+    store_pairs(out_heads, out_stride, first, second, live, PAIRS, STYLE)
 
 `heads` is [N, 1] pointers to column 0 of each head, `stride` the step between columns, and `live` an [N, 1] mask.
 PAIRS is half the rotary width, BLOCK a power of two, and STYLE one of `reference.STYLES`. A tile is [N, BLOCK] and
@@ -68,9 +68,7 @@ def arrange(first, second, STYLE: tl.constexpr):
 
 
 @triton.jit
-def store_pairs(
-    heads, stride, first, second, live, PAIRS: tl.constexpr, BLOCK: tl.constexpr, STYLE: tl.constexpr, start=0
-):
+def store_pairs(heads, stride, first, second, live, PAIRS: tl.constexpr, STYLE: tl.constexpr, start=0):
     """Rounds to the dtype of `heads`."""
     if STYLE == "interleaved":
         store_columns(heads, stride, arrange(first, second, STYLE), live, 2 * start, 2 * PAIRS)

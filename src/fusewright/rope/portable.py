@@ -32,10 +32,10 @@ def write_lane(heads, stride, first, second, live, start, PAIRS: tl.constexpr, V
     if READS == "halves" and WRITES == "interleaved" and VECTOR > 1:
         low_first, high_first = cut_in_two(first)
         low_second, high_second = cut_in_two(second)
-        store_pairs(heads, stride, low_first, low_second, live, PAIRS, VECTOR // 2, WRITES, start)
-        store_pairs(heads, stride, high_first, high_second, live, PAIRS, VECTOR // 2, WRITES, start + VECTOR // 2)
+        store_pairs(heads, stride, low_first, low_second, live, PAIRS, WRITES, start)
+        store_pairs(heads, stride, high_first, high_second, live, PAIRS, WRITES, start + VECTOR // 2)
     else:
-        store_pairs(heads, stride, first, second, live, PAIRS, VECTOR, WRITES, start)
+        store_pairs(heads, stride, first, second, live, PAIRS, WRITES, start)
 
 
 @triton.jit

@@ -97,4 +97,4 @@ def decode_step(
         cos, sin = _angles(table, table_strides, table_rows, position, PAIRS, BLOCK)
         first, second = turn(first, second, cos, sin)
         targets = q_out + token * out_strides[0] + head * out_strides[1]
-        store_pairs(targets, out_strides[2], first, second, head < heads, PAIRS, BLOCK, STYLE)
+        store_pairs(targets, out_strides[2], first, second, head < heads, PAIRS, STYLE)

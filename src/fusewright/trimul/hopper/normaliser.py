@@ -62,7 +62,7 @@ def _load_strip(call, tile, FIRST: gl.constexpr, DIM: gl.constexpr, LAYOUT: gl.c
 
 
 @gluon.jit
-def normalise_role(call, handover, W: gl.constexpr, SPEC: gl.constexpr):
+def normalise_role(call, handover, W: gl.constexpr):
     slots, ring = handover[0], Ring(handover[1], handover[2])
     LAYOUT: gl.constexpr = _strip_layout(call.pair_start.dtype.element_ty.primitive_bitwidth)
     walk = traffic.plan_walk(call.tiles, call.padded_rows, call.across, 0, 2, True)

@@ -154,7 +154,7 @@ def trimul_project(
             [
                 (project_role, (call, feed, own[0], 0, W, SPEC)),
                 (project_role, (call, feed, own[1], 1, W, SPEC)),
-                (normalise_role, (call, inbox, W, SPEC)),
+                (normalise_role, (call, inbox, W)),
                 (supply_role, (call, feed, W, SPEC)),
             ],
             [4, 4, 1],
