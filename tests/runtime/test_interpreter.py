@@ -59,3 +59,26 @@ def test_bf16_arithmetic(device):
     launch(combine, a, b, sums, products, less, matrix)
     assert torch.equal(sums, a + b) and torch.equal(products, a * b) and torch.equal(less, a < b)
     torch.testing.assert_close(matrix, a.float() @ b.float())
+
+
+@triton.jit
+def mix(small, large, floats, out):
+    index = tl.arange(0, 8)
+    for row in range(3):  # the interpreter takes a shortcut from the second time that it sees an operator's types
+        at = row * 8 + index
+        a, b, x = tl.load(small + at), tl.load(large + at), tl.load(floats + 23 - at)
+        tl.store(out + at, a * 65537 + 7)
+        tl.store(out + 24 + at, a + b * 3)
+        tl.store(out + 48 + at, ((a < b) & (x >= 0.1)) | (a == 0))
+        tl.store(out + 72 + at, (x * 3 - 16777217).to(tl.int64))
+        tl.store(out + 96 + at, (a & -4) - row)
+
+
+def test_repeated_operators_wrap_promote_and_round(device):
+    a = torch.randint(-(2**31), 2**31, (24,), device=device).int()
+    b, x = torch.randint(-(2**33), 2**33, (24,), device=device), torch.randint(-9, 9, (24,), device=device) / 2
+    a[::5], out = 0, torch.empty(5, 24, dtype=torch.int64, device=device)
+    launch(mix, a, b, x.flip(0), out)
+    rows = torch.arange(24, device=device) // 8
+    expected = a * 65537 + 7, a + b * 3, ((a < b) & (x >= 0.1)) | (a == 0), x * 3 - 16777217, (a & -4) - rows
+    assert torch.equal(out, torch.stack([each.long() for each in expected]))
