@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusewright.runtime.sizes import ceil_div
 from fusewright.runtime.target import Target
 
 HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
@@ -49,10 +50,6 @@ class Config:
     workspace_bytes: int
 
 
-def _ceil(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def _hopper_tiling(shape: Shape) -> Tiling:
     """Stages fill the shared memory. Mixed queries may take twice the room, so they go 16 rows at a time."""
     few = shape.query_rows <= 16 or shape.mixed
@@ -82,24 +79,24 @@ def _portable_tiling(shape: Shape, target: Target) -> Tiling:
 
 def choose(shape: Shape, target: Target, hopper: bool) -> Config:
     tiling = _hopper_tiling(shape) if hopper else _portable_tiling(shape, target)
-    groups = max(1, _ceil(shape.query_rows, tiling.rows))
+    groups = max(1, ceil_div(shape.query_rows, tiling.rows))
     groups = min(groups, MOST_RAGGED_GROUPS) if shape.ragged else groups
-    requests, tiles = max(1, shape.requests), max(1, _ceil(shape.capacity, tiling.tokens))
+    requests, tiles = max(1, shape.requests), max(1, ceil_div(shape.capacity, tiling.tokens))
     slot_bytes = groups * tiling.rows * (shape.latent + 4) * (2 if shape.format == "fp8" else 4)
 
     if not shape.ragged and (shape.num_splits or shape.batch_invariant):
         least_span = 1 if shape.num_splits else INVARIANT_TOKENS // tiling.tokens
         slots = WORKSPACE_BYTES // slot_bytes
-        pieces = max(1, min(shape.num_splits or INVARIANT_BLOCKS // groups, _ceil(tiles, least_span), slots))
+        pieces = max(1, min(shape.num_splits or INVARIANT_BLOCKS // groups, ceil_div(tiles, least_span), slots))
         # These requests do not depend on each other, so a batch that outgrows the workspace goes in several rounds.
         workers = min(requests, (min(slots, MOST_WORKERS) if pieces > 1 else MOST_WORKERS) // pieces) * pieces
         return Config(tiling, groups, workers, False, pieces, 1, least_span, workers * slot_bytes if pieces > 1 else 0)
 
     # A piece costs a partial result, written and read back: as many bytes as four 16-bit keys for each query row.
     least_span = max(1, 2 * tiling.rows // tiling.tokens)
-    useful = _ceil(tiles + requests if shape.ragged else tiles * requests, least_span)
+    useful = ceil_div(tiles + requests if shape.ragged else tiles * requests, least_span)
     resident = target.multiprocessors * (1 if hopper else 2) // groups
     workers = max(1, min(resident, useful, shape.num_splits * requests or useful))
-    pieces, run = max(1, workers // requests), _ceil(requests, workers)
+    pieces, run = max(1, workers // requests), ceil_div(requests, workers)
     workspace_bytes = 2 * workers * slot_bytes if workers > 1 else 0
     return Config(tiling, groups, workers, True, pieces, run, least_span, workspace_bytes)
