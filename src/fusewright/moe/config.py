@@ -131,7 +131,7 @@ def _summed_tiling(routing: Routing, down: Projection, target: Target) -> Tiling
     rounds = ceil_div(routing.top_k * ceil_div(down.columns, 128), 8)
     blocks_each = ceil_div(routing.tokens * ceil_div(down.rows, 16), target.multiprocessors)
     fits = blocks_each * rounds * 8 * (_tile_bytes(down, 1) + 256) <= target.shared_bytes * 3 // 4
-    return Tiling("summed", 1, 8, rounds) if fits and rounds <= MOST_SUMMED_ROUNDS else None
+    return Tiling("summed", 1, 8, rounds) if fits and 0 < rounds <= MOST_SUMMED_ROUNDS else None
 
 
 def _spread_tilings(routing: Routing, gated: Projection, down: Projection, target: Target) -> list[Tiling] | None:
