@@ -32,7 +32,7 @@ def gap(prompts, own_logits, device):
     def measure(model, cache="native", replays=False, fused=True):
         decoder, capturable, obstacle = make_decoder(model, len(prompts), 32, cache, True)
         assert (obstacle is None) == fused and (capturable or not replays)
-        following = torch.randint(96, (len(prompts), STEPS), device=device)
+        following = torch.randint(96, (len(prompts), STEPS)).to(device)  # the same on every device
         logits, tokens = decoder.prefill(prompts).clone(), following[:, 0].clone()
         found = [logits.clone()]
 
