@@ -173,7 +173,7 @@ def _warmup(step: Step, sizes: Sequence[int], cache: Path) -> dict[str, Any]:
 def measure(name: str, warm: bool) -> dict[str, Any]:
     """Must be the first use of Triton in its process."""
     step, size = CASES[name].make(), CASES[name].size
-    differentiate(values(8, 8).requires_grad_() @ values(8, 8))  # starts CUDA, its BLAS and autograd
+    differentiate((values(8, 8).requires_grad_() @ values(8, 8)).sin())  # starts CUDA, its BLAS and autograd
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         os.environ["TRITON_CACHE_DIR"], start = cache, _now()
         if not torch.cuda.is_available():
@@ -193,7 +193,7 @@ def measure(name: str, warm: bool) -> dict[str, Any]:
 def main(
     patterns: Annotated[list[str] | None, typer.Option("--case", "-k", help="A name or a shell pattern.")] = None,
     warm: Annotated[bool, typer.Option("--warmup", help="Time `warmup` for all sizes, then the calls.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes at a time.")] = max(1, (os.cpu_count() or 1) // 2),
+    jobs: Annotated[int, typer.Option(min=1, help="Processes at a time.")] = max(1, (os.cpu_count() or 1) // 4),
     commit: Annotated[str | None, typer.Option(help="For the results. Default: the checkout's.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False)] = None,
 ) -> None:

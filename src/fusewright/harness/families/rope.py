@@ -168,7 +168,7 @@ def _minicpm3_copy_kv(tokens: Tokens) -> Operation:
 
 
 def _tokens(inputs: Inputs | BulkInputs, count: int, width: int) -> Tokens:
-    positions = inputs.permutation(TABLE_ROWS // 2)[:count]
+    positions = inputs.permutation(max(count, TABLE_ROWS // 2))[:count] % (TABLE_ROWS // 2)
     return Tokens(inputs, positions, random_rotations(inputs, TABLE_ROWS, width))
 
 
