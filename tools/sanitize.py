@@ -3,10 +3,12 @@
     python tools/sanitize.py --json sanitize.json     # memcheck and racecheck, on an sm_90 GPU
     python tools/sanitize.py --coverage               # without a GPU: the kernels that the cases reach, and any other
 
-The exit status is 1 unless every process ends with no report, every kernel has run, and a planted fault is found.
+The exit status is 1 unless every process ends with no report on our code, every kernel has run, and the controls get
+their known verdicts.
 """
 
 import argparse
+import inspect
 import json
 import os
 import re
@@ -21,27 +23,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import arrivals
 import torch
-import triton
-import triton.language as tl
 from sanitizer_cases import PACKAGES, RUNS
+from sanitizer_controls import CONTROLS, KERNELS
 
 import fusewright
 from fusewright.harness import accuracy, cases, environment, holdings, survey
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime.target import SM_90
 
-MARK, CONTROL = "##", "control"
+Result = dict[str, Any]
+MARK = "##"
 OPTIONS = {
     "memcheck": ["--padding", "256", "--report-api-errors", "no", "--destroy-on-device-error", "kernel"],
     "racecheck": ["--racecheck-report", "analysis", "--racecheck-num-workers", "2"],
 }
 COMMON = "--target-processes application-only --show-backtrace no --launch-timeout 0 --max-connections 64".split()
-
-
-@triton.jit
-def write_past_the_end(target):
-    tl.store(target + 4, 1.0)
 
 
 def run_case(label: str, device: torch.device, wild: bool) -> None:
@@ -62,8 +60,8 @@ def work(labels: list[str], wild: bool) -> None:
         print(MARK, json.dumps({"started": label}), flush=True)
         with survey.launches() as launched:
             try:
-                if label == CONTROL:
-                    write_past_the_end[(1,)](torch.zeros(4, device=device))
+                if label in CONTROLS:
+                    CONTROLS[label].run(device)
                 else:
                     run_case(label, device, wild)
                 if device.type == "cuda":
@@ -83,19 +81,36 @@ def reports_in(log: str) -> Counter[str]:
             r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY|by thread|Access|Address|and is|Device Frame"
         )
         if text := " ".join(line for line in lines if line and not ignored.match(line)):
-            found[re.sub(r"\+0x[0-9a-f]+| \[\d+ hazards?\]", "", text)[:400]] += 1
+            found[re.sub(r"\+0x[0-9a-f]+| \[\d+ hazards?\]", "", text)] += 1
     return found
 
 
-def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, seconds: float) -> dict[str, Any]:
+def first_line(kernel: Any) -> str:
+    lines, start = inspect.getsourcelines(kernel.fn)
+    start += next(number for number, line in enumerate(lines) if line.startswith("def "))
+    return f"{Path(inspect.getfile(kernel.fn)).name}:{start}"
+
+
+def is_role_start(report: str, first_lines: set[str]) -> bool:
+    """Whether each of its hazards is on the byte that tells a warp its role, which only Triton's own prologue reads."""
+    accesses = re.findall(r"(Read|Write) access at \S+ in (\S+)", report)
+    own = [kind == "Read" and place in first_lines for kind, place in accesses]
+    return len(own) > 1 and (own[0] or all(own[1:]))
+
+
+def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, arguments: argparse.Namespace) -> Result:
     log, output = stem.with_suffix(".log"), stem.with_suffix(".out")
     log.write_text("")
     filters = [word for kernel in kernels for word in ("--kernel-name", f"kne={kernel}")]
     command = ["compute-sanitizer", "--tool", tool, *OPTIONS[tool], *COMMON, *filters, "--log-file", str(log)]
-    command += [sys.executable, __file__, *["--wild"] * (tool == "memcheck"), "--work", *labels]
-    # In a cached block, a kernel could leave its tensor and still be inside an allocation.
-    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-    variables |= {"FUSEWRIGHT_CHECK": "0", "OMP_NUM_THREADS": "1"}
+    command += [sys.executable, __file__, "--work", *labels]
+    variables, seconds = {"FUSEWRIGHT_CHECK": "0", "OMP_NUM_THREADS": "1"}, arguments.timeout
+    if tool == "memcheck":
+        command.append("--wild")
+        variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or a kernel could leave its tensor and stay in a block
+    elif not arguments.as_built:
+        command.append("--rewrite")
+        variables["TRITON_CACHE_DIR"] = str(stem.parent / "rewritten-kernels")
     with output.open("w") as sink:
         options: dict[str, Any] = dict(stdout=sink, stderr=subprocess.STDOUT, start_new_session=True)
         process = subprocess.Popen(command, env=os.environ | variables, **options)
@@ -118,13 +133,14 @@ def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, seconds:
     return dict(tool=tool, reports=reports_in(text), problems=problems, kernels=ran, ended=len(ended))
 
 
-def summarise(results: list[dict[str, Any]], expected: list[str]) -> dict[str, Any]:
+def summarise(results: list[Result], expected: list[str]) -> Result:
     ran = set().union(*(result["kernels"] for result in results))
     return dict(
         cases=sum(result["ended"] for result in results),
         kernels=len(ran),
         kernels_not_run=sorted(set(expected) - ran),
         reports=dict(sum((result["reports"] for result in results), Counter()).most_common()),
+        role_starts=sum(result["role_starts"] for result in results),
         problems={label: problem for result in results for label, problem in result["problems"].items()},
     )
 
@@ -133,20 +149,25 @@ def sanitize(arguments: argparse.Namespace, labels: list[str], launched: survey.
     tools, start = arguments.tool or list(OPTIONS), time.monotonic()
     folder = arguments.logs or Path(tempfile.mkdtemp(prefix="sanitize-"))
     folder.mkdir(parents=True, exist_ok=True)
-    kernels, shares = [*survey.names(launched), write_past_the_end.__name__], max(1, arguments.jobs // len(tools))
-    parts = [
-        (tool, labels[part::shares], f"{tool}-{part}") for tool in tools for part in range(min(shares, len(labels)))
-    ]
-    parts.append(("memcheck", [CONTROL], CONTROL))
-    with ThreadPoolExecutor(len(parts)) as threads:
-        *results, control = threads.map(lambda p: watch(p[0], p[1], kernels, folder / p[2], arguments.timeout), parts)
+    watched = [*launched, *((kernel,) for kernel in KERNELS)]
+    kernels, first_lines = survey.names(watched), {first_line(functions[0]) for functions in watched}
+    shares = min(max(1, arguments.jobs // len(tools)), len(labels))
+    parts = {f"{tool}-{part}": (tool, labels[part::shares]) for tool in tools for part in range(shares)}
+    parts |= {name: (control.tool, [name]) for name, control in CONTROLS.items() if control.tool in tools}
 
-    found = {tool: summarise([r for r in results if r["tool"] == tool], survey.full_names(launched)) for tool in tools}
-    caught = any("Invalid" in report and write_past_the_end.__name__ in report for report in control["reports"])
-    clean = caught and not any(
-        each[key] for each in found.values() for key in ("kernels_not_run", "reports", "problems")
-    )
-    summary = dict(clean=clean, planted_fault_found=caught, seconds=round(time.monotonic() - start), **found)
+    def run(name: str) -> Result:
+        result = watch(*parts[name], kernels, folder / name, arguments)
+        starts = [report for report in result["reports"] if is_role_start(report, first_lines)]
+        return result | {"role_starts": sum(map(result["reports"].pop, starts))}
+
+    with ThreadPoolExecutor(len(parts)) as threads:
+        results = dict(zip(parts, threads.map(run, parts), strict=True))
+    controls = {name: CONTROLS[name].agrees(results.pop(name)) for name in CONTROLS if name in results}
+    expected = survey.full_names(launched)
+    found = {tool: summarise([r for r in results.values() if r["tool"] == tool], expected) for tool in tools}
+    flaws = [each[key] for each in found.values() for key in ("kernels_not_run", "reports", "problems")]
+    clean = all(controls.values()) and not any(flaws)
+    summary = dict(clean=clean, controls_agree=controls, seconds=round(time.monotonic() - start), **found)
     text = json.dumps({"versions": environment.versions(), **summary}, indent=1)
     print(f"{text}\nThe logs are in {folder}.")
     if arguments.json:
@@ -159,13 +180,17 @@ def main() -> int:
     parser.add_argument("--coverage", action="store_true", help="list the kernels, and run nothing")
     parser.add_argument("--tool", action="append", choices=list(OPTIONS), help="default: both")
     parser.add_argument("--case", "-k", action="append", default=[], help="a shell pattern, such as 'mla/*@hopper'")
+    parser.add_argument("--as-built", action="store_true", help="racecheck without rewriting the hand-overs")
     parser.add_argument("--jobs", "-j", type=int, default=min(os.cpu_count() or 1, 16), help="processes")
     parser.add_argument("--timeout", type=float, default=150, help="seconds for each process")
     parser.add_argument("--json", type=Path, help="for the summary")
     parser.add_argument("--logs", type=Path, help="a folder for the sanitizer's own output")
     parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--wild", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--rewrite", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.rewrite:
+        arrivals.install()
     if arguments.work:
         work(arguments.work, arguments.wild)
         return 0

@@ -58,6 +58,33 @@ def test_the_sanitizers_reports_are_counted_by_place(tool):
     assert not tool("sanitize").reports_in("========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n")
 
 
+@pytest.mark.parametrize(
+    "accesses, ignored",
+    [("Read 5, Write 9, Write 12", True), ("Write 9, Read 5", True), ("Write 9, Read 5, Read 7", False),
+     ("Read 7, Write 9", False), ("Write 5, Write 9", False), ("", False)],
+)  # fmt: skip
+def test_only_the_prologues_read_is_a_role_start(tool, accesses, ignored):
+    places = [each.split() for each in accesses.split(", ") if each]
+    report = " and ".join(f"{kind} access at decode in entry.py:{line}" for kind, line in places)
+    assert tool("sanitize").is_role_start(f"Error: Race reported between {report}", {"entry.py:5"}) == ignored
+
+
+@pytest.mark.parametrize(
+    "between, everyone",
+    [("add.s32 %r1, %r2, 8;", True), ("st.shared.b32 [%r2], %r3;", False), ("wgmma.wait_group.sync.aligned 0;", False),
+     ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r3}, [%r2];", False), ("$L__BB0_7:", False)],
+)  # fmt: skip
+@pytest.mark.parametrize("arrival, count", [("shared::cta.b64 _, [%r1]", 1), ("shared::cta.b64 _, [%r1], 127", 127),
+                                            ("expect_tx.shared.b64 _, [%r1], 8192", 1)])  # fmt: skip
+def test_rewritten_arrivals_complete_a_phase_and_hide_no_missing_barrier(tool, arrival, count, between, everyone):
+    original = f"@%p1 mbarrier.arrive.{arrival};"
+    ptx = f"@%p1 mbarrier.init.shared::cta.b64 [%r1], {count};\nbar.sync 2, 128;\n{between}\n{original}\n"
+    init, _, _, added, last = tool("arrivals").from_every_thread(ptx).splitlines()
+    assert last == original and ("@any mbarrier.arrive" in added) == everyone
+    expected, elected = (int(line.rpartition(" ")[2].rstrip(";")) for line in (init, added))
+    assert expected == 128 * everyone + elected + count
+
+
 def test_corruption_reaches_the_page_table():
     inputs = Inputs(torch.device("cpu"))
     call = Decode("bf16", "paged", latent_dim=16, rope_dim=16, page_size=4)(inputs).call
