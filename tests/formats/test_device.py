@@ -85,6 +85,28 @@ def test_encode_e2m1(run, floats):
     assert torch.equal(run("encode_e2m1", numbers, torch.uint8), mxfp4.encode_e2m1(numbers))
 
 
+@triton.jit
+def encode_blocks(source, packed, scales, LARGEST: tl.constexpr, HAS_BF16_PAIRS: tl.constexpr):
+    blocks = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
+    values = tl.load(source + 32 * blocks[:, :, None] + tl.arange(0, 32))
+    codes, scale = formats.encode_mxfp4(values, LARGEST, HAS_BF16_PAIRS)
+    tl.store(packed + 16 * blocks[:, :, None] + tl.arange(0, 16), codes)
+    tl.store(scales + blocks, scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_encode_mxfp4_of_every_value_under_larger_ones(device, dtype):
+    bits = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype).view(-1, 16)
+    shuffled = bits.flatten()[torch.randperm(1 << 16)].view(-1, 16)
+    blocks = torch.cat([torch.cat([bits, other], 1) for other in (shuffled, *(bits * -(2**n) for n in range(7)))])
+    blocks = blocks.gather(1, torch.rand(blocks.shape).argsort())
+    expected = mxfp4.encode(blocks)
+    found = [torch.empty_like(part, device=device) for part in expected]
+    options = mxfp4.largest_scale(dtype), target_of(device).has_bf16_pairs
+    Launch(encode_blocks, found[0].device, (len(blocks) // 256,), *options)(blocks.to(device), *found)
+    assert torch.equal(found[1].cpu(), expected[1]) and torch.equal(found[0].cpu(), expected[0])
+
+
 def test_decode_e8m0(run):
     assert_same(run("decode_e8m0", BYTES, torch.float32), mxfp4.decode_e8m0(BYTES))
 

@@ -81,6 +81,49 @@ def block_peaks(blocks):
     return tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=-1).to(tl.float32, bitcast=True)
 
 
+@triton.constexpr_function
+def _pack_e2m1_code():
+    """Four bytes from even columns ($1, $2), odd columns ($3, $4) and their factors ($5, $6), two to a register."""
+    constants = dict(two=0x4000, half=0x3F00, at_0=0x4300, at_2=0x4302, at_4=0x4304, at_7=0x4307)
+    code = "".join(f".reg .b32 {name}; mov.b32 {name}, {bits * 0x10001}; " for name, bits in constants.items())
+    for pair in range(4):  # min(2 x, x + 2, x / 2 + 4, 7). A sum from 128 rounds each, and is the code in its low bits
+        code += f"""
+            mul.rn.bf16x2 x, ${1 + pair}, ${5 + pair % 2}; abs.bf16x2 x, x;
+            fma.rn.bf16x2 c{pair}, x, two, at_0; min.bf16x2 c{pair}, c{pair}, at_7;
+            add.rn.bf16x2 line, x, at_2; min.bf16x2 c{pair}, c{pair}, line;
+            fma.rn.bf16x2 line, x, half, at_4; min.bf16x2 c{pair}, c{pair}, line;"""
+    # Selector 0xFDB9 fills each byte with a sign. Table 0xF8 is a | b & c, and 0x30 is a & ~b.
+    return f"""{{ .reg .b32 x, line, signs, c<4>; {code}
+        prmt.b32 c0, c0, c1, 0x6420; prmt.b32 c2, c2, c3, 0x6420; mad.lo.u32 c0, c2, 16, c0;
+        prmt.b32 signs, $1, $2, 0xFDB9; lop3.b32 c0, c0, signs, 0x08080808, 0xF8;
+        prmt.b32 signs, $3, $4, 0xFDB9; lop3.b32 c0, c0, signs, 0x80808080, 0xF8;
+        prmt.b32 signs, $5, $6, 0xFDB9; lop3.b32 $0, c0, signs, 0, 0x30; }}"""
+
+
+@triton.jit
+def _even_and_odd(blocks):
+    return tl.split(tl.reshape(blocks, [blocks.shape[0], blocks.shape[1], 16, 2]))
+
+
+@triton.jit
+def encode_mxfp4(blocks, LARGEST: tl.constexpr, HAS_BF16_PAIRS: tl.constexpr):
+    """Blocks [rows, count, 32] as bytes [rows, count, 16] and scales [rows, count]. The NaN scale goes with zeros."""
+    IN_PAIRS: tl.constexpr = HAS_BF16_PAIRS and blocks.dtype.is_bf16()
+    if IN_PAIRS:
+        even, odd = _even_and_odd(blocks)
+        LARGER: tl.constexpr = "max.NaN.xorsign.abs.bf16x2 $0, $1, $2;"
+        blocks = tl.inline_asm_elementwise(LARGER, "=r,r,r", [even, odd], tl.bfloat16, True, 2)
+    scales = encode_e8m0(block_peaks(blocks.to(tl.float32)), LARGEST)
+    inverses = ((254 - scales.to(tl.int32)) << 23).to(tl.float32, bitcast=True)[:, :, None]  # negative only for NaN
+    if IN_PAIRS:
+        operands = [even, odd, inverses.to(tl.bfloat16)]
+        packed = tl.inline_asm_elementwise(_pack_e2m1_code(), "=r,r,r,r,r,r,r", operands, tl.uint8, True, 4)
+    else:
+        even, odd = _even_and_odd(encode_e2m1(blocks.to(tl.float32), inverses))
+        packed = tl.where(scales[:, :, None] == 255, 0, even + odd * 16)
+    return packed, scales
+
+
 @triton.jit
 def fp8_block_scales(peaks):
     scales = tl.div_rn(peaks, 448.0)

@@ -29,6 +29,11 @@ class Target:
         """Whether Triton converts e4m3 here. Elsewhere, kernels decode its bits."""
         return self.vendor == "cuda" and int(self.arch) >= 89
 
+    @property
+    def has_bf16_pairs(self) -> bool:
+        """Whether PTX adds and multiplies two bf16 numbers at once here."""
+        return self.vendor == "cuda" and int(self.arch) >= 90
+
     def __str__(self) -> str:
         return f"sm_{self.arch}" if self.vendor == "cuda" else str(self.arch)
 

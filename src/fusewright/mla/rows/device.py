@@ -94,13 +94,9 @@ def _write_fp8_blocks(data, latent, live, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _write_mxfp4(data, side, values, live, START: tl.constexpr, END: tl.constexpr, LARGEST: tl.constexpr):
-    blocks = _blocks(values, 32)
-    scales = formats.encode_e8m0(formats.block_peaks(blocks), LARGEST)
-    inverses = ((254 - scales.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
-    codes = formats.encode_e2m1(blocks, inverses[:, :, None])
-    even, odd = tl.split(tl.reshape(codes, [blocks.shape[0], blocks.shape[1], 16, 2]))
-    packed = tl.where(scales[:, :, None] == 255, 0, even + odd * 16)
+def _write_mxfp4(data, side, values, live, START: tl.constexpr, END: tl.constexpr, LAYOUT: tl.constexpr):
+    blocks = tl.reshape(values, [values.shape[0], values.shape[1] // 32, 32])
+    packed, scales = formats.encode_mxfp4(blocks, LAYOUT.largest_scale, LAYOUT.has_bf16_pairs)
     packed = tl.reshape(packed, [values.shape[0], values.shape[1] // 2])
     store_columns(data[0], data[1], packed, live, START // 2, END // 2)
     store_columns(side[0], side[1], scales, live, START // 32, END // 32)
@@ -109,7 +105,7 @@ def _write_mxfp4(data, side, values, live, START: tl.constexpr, END: tl.constexp
 @triton.jit
 def write_latent(data, side, factor, latent, live, LAYOUT: tl.constexpr):
     if LAYOUT.format == "mxfp4":
-        _write_mxfp4(data, side, latent, live, 0, LAYOUT.latent_dim, LAYOUT.largest_scale)
+        _write_mxfp4(data, side, latent, live, 0, LAYOUT.latent_dim, LAYOUT)
     elif LAYOUT.format == "fp8_block":
         _write_fp8_blocks(data, latent, live, LAYOUT)
     else:
@@ -122,7 +118,7 @@ def write_latent(data, side, factor, latent, live, LAYOUT: tl.constexpr):
 def write_rope(data, side, factor, rope, live, LAYOUT: tl.constexpr):
     START: tl.constexpr = LAYOUT.rope_start
     if LAYOUT.format == "mxfp4":
-        _write_mxfp4(data, side, rope, live, START, START + LAYOUT.rope_dim, LAYOUT.largest_scale)
+        _write_mxfp4(data, side, rope, live, START, START + LAYOUT.rope_dim, LAYOUT)
     elif LAYOUT.format == "fp8_block":
         _store_field(data[0], data[1], rope.to(tl.bfloat16), live, START, LAYOUT.rope_dim, LAYOUT.whole_words)
     else:

@@ -51,6 +51,7 @@ class Layout:
     largest_scale: int
     decodes_fp8: bool
     encodes_fp8: bool
+    has_bf16_pairs: bool
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -95,5 +96,6 @@ def describe(cache: LatentCache, dtype: torch.dtype, target: Target, *, writing:
         largest_scale=mxfp4.largest_scale(dtype),
         decodes_fp8=target.has_fp8,
         encodes_fp8=target.has_fp8 and target.arch != 89,  # there Triton truncates to fp16 first, and rounds wrongly
+        has_bf16_pairs=target.has_bf16_pairs,
     )
     return data_strides, side_strides, math.prod(data.shape[:-1]), max(data.shape[-2], 1), layout
