@@ -158,6 +158,22 @@ def test_extreme_scales(backend, batch, format, exponent):
     requests.check(requests.decode(*requests.paged(64)))
 
 
+@pytest.mark.parametrize(("format", "heads"), [("native", 16), ("native", 64), ("fp8_block", 16), ("mxfp4", 16)])
+@pytest.mark.parametrize(("low", "high"), [(-110, -112), (-30, 30), (100, 96)])
+def test_partial_results_outside_fp16(backend, batch, format, heads, low, high):
+    """Each half of the columns has a size of its own, which changes from piece to piece. The scores come from RoPE."""
+    requests = batch([300], format, heads=heads)
+    kv = torch.randn(300, 576, device=requests.device)
+    kv[:, :256] *= 2.0**low
+    kv[:, 256:512] *= 2.0**high
+    kv[128:, :512] *= 4
+    requests.q[..., :512] = 0
+    requests.store(mla.LatentCache.quantize(kv.bfloat16(), format))
+    with fusewright.trace() as calls:
+        requests.check(requests.decode(*requests.paged(64), num_splits=3))
+    assert backend == "reference" or calls[0].config.pieces == 3
+
+
 @pytest.mark.parametrize("size", [1e-9, 1e9])
 def test_queries_outside_fp16(backend, batch, size):
     requests = batch([70], "fp8")

@@ -254,7 +254,7 @@ def test_a_batch_invariant_batch_in_several_rounds(backend, batch, monkeypatch):
     requests = batch([3, 40, 530])
     cache, table = requests.paged(64)
     at_once = requests.decode(cache, table, batch_invariant=True)
-    monkeypatch.setattr(config, "WORKSPACE_BYTES", 150_000)
+    monkeypatch.setattr(config, "WORKSPACE_BYTES", 75_000)
     monkeypatch.setattr(api._planner, "_plans", {})
     with fusewright.trace() as calls:
         in_rounds = requests.decode(cache, table, batch_invariant=True)

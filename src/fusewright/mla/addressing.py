@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from fusewright.mla import config
 from fusewright.mla.schedule import quotient
 from fusewright.mla.softmax import LN_2
+
+SPARE_COLUMNS = tl.constexpr(config.SPARE_COLUMNS)
 
 
 @triton.jit
@@ -81,17 +84,11 @@ def head_slot(call, worker):
     return worker + call.sizes.balanced * tl.num_programs(1)
 
 
-@triton.constexpr_function
-def partial_dtype(format):
-    """An average of e4m3 numbers fits fp16 with bits to spare."""
-    return tl.float16 if format == "fp8" else tl.float32
-
-
 @triton.jit
 def partial_rows(call, slot, SPEC: tl.constexpr):
-    """A slot's outputs [rows, latent] for this group, and its LSEs [rows], in base 2."""
-    block = (slot * tl.num_programs(0) + tl.program_id(0)) * (SPEC.rows * (SPEC.latent + 4))
-    outputs = call.tensors.partials.to(tl.pointer_type(partial_dtype(SPEC.format))) + block
+    """A slot's fp16 outputs [rows, latent] for this group, and fp32 [3, rows]: its LSEs in base 2, then its scales."""
+    block = (slot * tl.num_programs(0) + tl.program_id(0)) * (SPEC.rows * (SPEC.latent + SPARE_COLUMNS))
+    outputs = call.tensors.partials.to(tl.pointer_type(tl.float16)) + block
     return outputs, (outputs + SPEC.rows * SPEC.latent).to(tl.pointer_type(tl.float32))
 
 
@@ -99,6 +96,25 @@ def partial_rows(call, slot, SPEC: tl.constexpr):
 def own_partial_rows(call, segment, SPEC: tl.constexpr):
     worker = tl.program_id(1)
     return partial_rows(call, tl.where(segment.tile == 0, head_slot(call, worker), worker), SPEC)
+
+
+@triton.jit
+def scale_partial(call, segment, rows, peaks, factor, SECTION: tl.constexpr, SPEC: tl.constexpr):
+    """The powers of two that bring rows with these peaks just under 2^15. The merge is left `factor` over each."""
+    exponent = tl.maximum((peaks.to(tl.int32, bitcast=True) >> 23) - (127 + 14), -112)
+    scales = own_partial_rows(call, segment, SPEC)[1] + (1 + SECTION) * SPEC.rows
+    scale = factor * ((127 + exponent) << 23).to(tl.float32, bitcast=True)
+    tl.store(scales + rows, scale, rows < row_count(call, segment))
+    return ((127 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def row_peaks(chunks, AXIS: tl.constexpr):
+    """The largest magnitude of each row, whose columns lie along AXIS of several tiles of one shape."""
+    peaks = tl.abs(chunks[0])
+    for chunk in tl.static_range(1, len(chunks)):
+        peaks = tl.maximum(peaks, tl.abs(chunks[chunk]))
+    return tl.max(peaks, AXIS)
 
 
 @triton.jit

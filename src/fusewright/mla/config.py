@@ -7,6 +7,7 @@ from fusewright.runtime.target import Target
 
 HOPPER_WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 WORKSPACE_BYTES = 64 * 2**20
+SPARE_COLUMNS = 8  # of an fp16 row of a partial result, for its LSE and scales
 MOST_WORKERS = 65_535  # a grid's second dimension
 MOST_RAGGED_GROUPS = 16
 INVARIANT_BLOCKS, INVARIANT_TOKENS = 32, 512  # the most blocks for one request, and the fewest keys for each
@@ -82,7 +83,7 @@ def choose(shape: Shape, target: Target, hopper: bool) -> Config:
     groups = max(1, ceil_div(shape.query_rows, tiling.rows))
     groups = min(groups, MOST_RAGGED_GROUPS) if shape.ragged else groups
     requests, tiles = max(1, shape.requests), max(1, ceil_div(shape.capacity, tiling.tokens))
-    slot_bytes = groups * tiling.rows * (shape.latent + 4) * (2 if shape.format == "fp8" else 4)
+    slot_bytes = groups * tiling.rows * (shape.latent + SPARE_COLUMNS) * 2
 
     if not shape.ragged and (shape.num_splits or shape.batch_invariant):
         least_span = 1 if shape.num_splits else INVARIANT_TOKENS // tiling.tokens
@@ -92,7 +93,7 @@ def choose(shape: Shape, target: Target, hopper: bool) -> Config:
         workers = min(requests, (min(slots, MOST_WORKERS) if pieces > 1 else MOST_WORKERS) // pieces) * pieces
         return Config(tiling, groups, workers, False, pieces, 1, least_span, workers * slot_bytes if pieces > 1 else 0)
 
-    # A piece costs a partial result, written and read back: as many bytes as four 16-bit keys for each query row.
+    # A piece costs a partial result, written and read back: as many bytes as two 16-bit keys for each query row.
     least_span = max(1, 2 * tiling.rows // tiling.tokens)
     useful = ceil_div(tiles + requests if shape.ragged else tiles * requests, least_span)
     resident = target.multiprocessors * (1 if hopper else 2) // groups

@@ -18,6 +18,7 @@ class Spec(NamedTuple):
     rows: int
     tokens: int
     stages: int
+    sections: int  # of a partial result's row, each with a scale. An average of e4m3 numbers fits fp16 with none
     registers: tuple[int, ...]  # of each warp role but the first
     overlap: bool
     has_fp8: bool

@@ -115,6 +115,7 @@ def _rounds(
         rows=tiling.rows,
         tokens=tiling.tokens,
         stages=tiling.stages,
+        sections=0 if cache.format == "fp8" else 2 if tiling.kernel == "wide" else 1,
         registers=tiling.registers[1:],
         overlap=overlap,
         has_fp8=target.has_fp8,

@@ -38,10 +38,15 @@ def _merge_share(call, segment, head, parts, share, shares, axes, SPEC: tl.const
             await_inputs(SPEC.overlap)  # as late as it can be
             values = tl.load(outputs, inside & (part < parts)[:, :, None], 0.0)
             lse = tl.load(lses + row, (strip < strips) & (part < parts), -float("inf"))
+            scales = 1.0
+            if SPEC.sections > 0:
+                section = 1 if SPEC.sections == 1 else 1 + (first_column >= SPEC.latent // 2).to(tl.int32)
+                scales = tl.load(lses + (section * SPEC.rows + row), (strip < strips) & (part < parts), 0.0)
             new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
             decay, weights = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
             row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
-            merged = merged * decay[:, :, None] + tl.sum(values.to(tl.float32) * weights[:, :, None], 1, keep_dims=True)
+            terms = values.to(tl.float32) * (weights * scales)[:, :, None]
+            merged = merged * decay[:, :, None] + tl.sum(terms, 1, keep_dims=True)
             row_max = new_max
         out_row = addressing.first_output_row(call, segment) + row
         merged *= (softmax.inverse(row_sum) * softmax.value_scale(call, SPEC))[:, :, None]

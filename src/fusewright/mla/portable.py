@@ -180,6 +180,11 @@ def mla_decode_portable(call, SPEC: tl.constexpr):
             outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
             _store(outputs, out, factor * softmax.value_scale(call, SPEC), count, SPEC)
         else:
+            if SPEC.sections > 0:
+                peaks = tl.zeros_like(factor)
+                for chunk in tl.static_range(len(out)):  # the last may be narrower
+                    peaks = tl.maximum(peaks, addressing.row_peaks((out[chunk],), 1))
+                factor = addressing.scale_partial(call, segment, tl.arange(0, SPEC.rows), peaks, factor, 0, SPEC)
             _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
 
 

@@ -3,15 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.mla.addressing import partial_dtype
 from fusewright.mla.hopper.start import scan_lanes
 from fusewright.mla.partials import STRIP, merge_partials
 
 
 @gluon.constexpr_function
-def _layout(strips, element_bits, all_warps):
-    vector = 128 // element_bits
-    column_lanes = 64 // vector
+def _layout(strips, all_warps):
+    vector, column_lanes = 8, 8  # 16 bytes a thread
     warps = min(all_warps, strips)
     lanes = min(32 // column_lanes, strips // warps)
     threads = [lanes, 32 // column_lanes // lanes, column_lanes]
@@ -21,7 +19,7 @@ def _layout(strips, element_bits, all_warps):
 @gluon.jit
 def _axes(PARTS: gl.constexpr, SPEC: gl.constexpr):
     STRIPS: gl.constexpr = 8 * SPEC.rows // PARTS  # a block holds a worker's whole share, so one round trip will do
-    layout: gl.constexpr = _layout(STRIPS, partial_dtype(SPEC.format).primitive_bitwidth, gl.num_warps())
+    layout: gl.constexpr = _layout(STRIPS, gl.num_warps())
     return (
         gl.arange(0, STRIPS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None],
         gl.arange(0, PARTS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :],

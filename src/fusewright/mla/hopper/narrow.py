@@ -155,8 +155,7 @@ def _store(outputs, out, factor, count, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = outputs.dtype.element_ty
     for chunk in gl.static_range(len(out)):
         tile = unpack.true_order((out[chunk] * factor[None, :]).to(DTYPE).permute((1, 0)), SPEC.format)
-        if DTYPE.primitive_bitwidth == 16:  # fp32 fills whole sectors as it lies
-            tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+        tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
         rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, tile.type.layout))[:, None]
         columns = chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(0, tile.type.layout))[None, :]
         gl.store(outputs + rows * SPEC.latent + columns, tile, rows < count)
@@ -191,6 +190,9 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
                 first = addressing.first_output_row(call, segment)
                 _store(call.tensors.out + first * SPEC.latent, out, factor * value_scale, count, SPEC)
             else:
+                if SPEC.sections > 0:
+                    rows, peaks = gl.arange(0, SPEC.rows, factor.type.layout), addressing.row_peaks(out, 0)
+                    factor = addressing.scale_partial(call, segment, rows, peaks, factor, 0, SPEC)
                 _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
 
 

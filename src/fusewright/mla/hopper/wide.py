@@ -164,7 +164,7 @@ def _store_through(outputs, out, tile, count, SPEC: gl.constexpr):
     WIDTH: gl.constexpr = out.shape[1] // 2
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     rows, columns = gl.arange(0, 32, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    halves = gl.split(out.to(tile.dtype).reshape([64, 2, WIDTH]).permute((0, 2, 1)))
+    halves = gl.split(out.reshape([64, 2, WIDTH]).permute((0, 2, 1)))
     for half in gl.static_range(2):
         barrier()
         tile.store(halves[half].reshape([2, 32, WIDTH]).permute((1, 0, 2)).reshape([32, 2 * WIDTH]))
@@ -176,14 +176,7 @@ def _store_through(outputs, out, tile, count, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _store_partial(outputs, out, count, SPEC: gl.constexpr):
-    rows = gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
-    columns = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(outputs + rows * SPEC.latent + columns, out, rows < count)
-
-
-@gluon.jit
-def accumulate_role(call, start, values, handoff, FIRST_COLUMN: gl.constexpr, SPEC: gl.constexpr):
+def accumulate_role(call, start, values, handoff, HALF: gl.constexpr, SPEC: gl.constexpr):
     PRODUCT: gl.constexpr = product_layout(128)  # one of 256 columns needs more registers than a launch can have
     BY_ROW: gl.constexpr = gl.SliceLayout(1, PRODUCT)
     cursor, turn = await_start(start, SPEC), 0
@@ -201,12 +194,16 @@ def accumulate_role(call, start, values, handoff, FIRST_COLUMN: gl.constexpr, SP
 
         if segment.steps > 0:
             last_slot, count = (turn - 1) % SPEC.stages, addressing.row_count(call, segment)
-            out *= handoff.inverse_sums.index(last_slot).load(BY_ROW)[:, None]
+            factor = handoff.inverse_sums.index(last_slot).load(BY_ROW)
             if segment.steps == segment.tiles:
                 outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
-                _store_through(outputs + FIRST_COLUMN, out, values.index(last_slot), count, SPEC)
+                bits = (out * factor[:, None]).to(values.dtype)
             else:
-                _store_partial(addressing.own_partial_rows(call, segment, SPEC)[0] + FIRST_COLUMN, out, count, SPEC)
+                rows, peaks = gl.arange(0, 64, BY_ROW), addressing.row_peaks((out,), 1)
+                factor = addressing.scale_partial(call, segment, rows, peaks, factor, HALF, SPEC)
+                outputs = addressing.own_partial_rows(call, segment, SPEC)[0].to(call.tensors.out.dtype)
+                bits = (out * factor[:, None]).to(gl.float16).to(values.dtype, bitcast=True)
+            _store_through(outputs + HALF * (SPEC.latent // 2), bits, values.index(last_slot), count, SPEC)
             release(handoff.ring, last_slot)
 
 
@@ -223,7 +220,7 @@ def mla_decode_wide(call, SPEC: gl.constexpr):
         [
             (score_role, (call, start, keys, handoff, SPEC)),
             (accumulate_role, (call, start, keys.latent[0], handoff, 0, SPEC)),
-            (accumulate_role, (call, start, keys.latent[1], handoff, SPEC.latent // 2, SPEC)),
+            (accumulate_role, (call, start, keys.latent[1], handoff, 1, SPEC)),
             (load_role, (call, start, keys, SPEC)),
         ],
         worker_num_warps=[4, 4, 4],

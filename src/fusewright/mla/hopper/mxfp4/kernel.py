@@ -106,6 +106,7 @@ def _output_layout():
 def _store(outputs, out, factor, count, SPEC: gl.constexpr):
     rows = gl.arange(0, SPEC.rows, gl.SliceLayout(1, _output_layout()))[:, None]
     columns = gl.arange(0, CHUNK, gl.SliceLayout(0, _output_layout()))[None, :]
+    factor = factor[None, :]
     for chunk in gl.static_range(len(out) // 2):
         tile = gl.join(out[2 * chunk] * factor, out[2 * chunk + 1] * factor).to(outputs.dtype.element_ty)
         # (block, nibble, element, row, byte) becomes (row, block, element, byte, nibble)
@@ -137,13 +138,15 @@ def accumulate_role(call, start, handoff, SPEC: gl.constexpr):
             turn += 1
 
         if segment.steps > 0:
-            factor = handoff.inverse_sums.index((turn - 1) % SLOTS).load(gl.SliceLayout(0, PRODUCT))[None, :]
+            factor = handoff.inverse_sums.index((turn - 1) % SLOTS).load(gl.SliceLayout(0, PRODUCT))
             release(handoff.weighed, (turn - 1) % SLOTS)
             count = addressing.row_count(call, segment)
             if segment.steps == segment.tiles:
                 outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
                 _store(outputs, out, factor, count, SPEC)
             else:
+                rows, peaks = gl.arange(0, SPEC.rows, factor.type.layout), addressing.row_peaks(out, 0)
+                factor = addressing.scale_partial(call, segment, rows, peaks, factor, 0, SPEC)
                 _store(addressing.own_partial_rows(call, segment, SPEC)[0], out, factor, count, SPEC)
 
 
