@@ -11,6 +11,7 @@ from typing import Any
 import triton
 
 SCALE = 512  # arrivals for each one of the original: more than a role has threads
+ROLE_LINE = 1
 
 _INIT = re.compile(r"(mbarrier\.init\S* \[.*\]), (\d+);")
 _ARRIVAL = re.compile(r"@(%p\d+) mbarrier\.arrive(\.expect_tx)?\S* _, (\[.*\])(?:, (\d+))?;")
@@ -19,6 +20,7 @@ _ROLE_BARRIER = re.compile(r"bar\.sync\s+(\d+), (\d+);")
 _ENDS_GATHERING = re.compile(
     r"^\$L__BB|\b(ld|st|atom|red)\.\S*shared|\b(ld|st)matrix\.|wgmma\.|cp\.async\.(c[ag]|wait)"
 )
+_ROLE_READ = re.compile(r"(barrier\.sync\s+1;\n(?:.*\n){0,2}?)(\s*ld\.shared\.b8.*\n)(?=\s*setp)")
 _ARRIVE = "mbarrier.arrive.shared::cta.b64 _,"
 
 
@@ -50,11 +52,21 @@ def from_every_thread(ptx: str) -> str:
     return "\n".join([*lines, ""])
 
 
+def with_role_read_marked(ptx: str) -> str:
+    """Puts on line ROLE_LINE, where no other code is, the load in Triton's prologue that tells a warp its role."""
+
+    def mark(found: re.Match[str]) -> str:
+        place = re.findall(r"\.loc\s.*", ptx[: found.end()])[-1]
+        return f"{found[1]}\t.loc 1 {ROLE_LINE} 0\n{found[2]}\t{place}\n"
+
+    return _ROLE_READ.sub(mark, ptx)
+
+
 def install() -> None:
     """For all that this process compiles. Triton's cache must be a folder of its own."""
 
     def hook(_: Any, stages: dict[str, Any], *__: Any) -> None:
         make = stages["ptx"]
-        stages["ptx"] = lambda *arguments: from_every_thread(make(*arguments))
+        stages["ptx"] = lambda *arguments: with_role_read_marked(from_every_thread(make(*arguments)))
 
     triton.knobs.runtime.add_stages_inspection_hook = hook

@@ -8,7 +8,6 @@ their known verdicts.
 """
 
 import argparse
-import inspect
 import json
 import os
 import re
@@ -37,7 +36,7 @@ Result = dict[str, Any]
 MARK = "##"
 OPTIONS = {
     "memcheck": ["--padding", "256", "--report-api-errors", "no", "--destroy-on-device-error", "kernel"],
-    "racecheck": ["--racecheck-report", "analysis", "--racecheck-num-workers", "2"],
+    "racecheck": ["--racecheck-report", "analysis", "--racecheck-num-workers", "2", "--print-limit", "0"],
 }
 COMMON = "--target-processes application-only --show-backtrace no --launch-timeout 0 --max-connections 64".split()
 
@@ -51,6 +50,11 @@ def run_case(label: str, device: torch.device, wild: bool) -> None:
         if wild:
             holdings.corrupt_indices(call, Inputs(device))
             call()
+
+
+def multiply_on_the_host(left: torch.Tensor, right: torch.Tensor, *_: Any, out: torch.Tensor) -> torch.Tensor:
+    """For the triangle update's products: cuBLAS's 16-bit kernels crash under racecheck, even if it skips them."""
+    return out.copy_(left.float().cpu() @ right.float().cpu())
 
 
 def work(labels: list[str], wild: bool) -> None:
@@ -85,17 +89,16 @@ def reports_in(log: str) -> Counter[str]:
     return found
 
 
-def first_line(kernel: Any) -> str:
-    lines, start = inspect.getsourcelines(kernel.fn)
-    start += next(number for number, line in enumerate(lines) if line.startswith("def "))
-    return f"{Path(inspect.getfile(kernel.fn)).name}:{start}"
+def is_role_start(report: str) -> bool:
+    """Whether each of its hazards is with the marked load. A report pairs its first access with each of the others."""
+    accesses = re.findall(r"(Read|Write) access at \S+ in \S+:(\d+)", report)
+    marked = [kind == "Read" and int(line) == arrivals.ROLE_LINE for kind, line in accesses]
+    return len(marked) == report.count(" access at ") > 1 and (marked[0] or all(marked[1:]))
 
 
-def is_role_start(report: str, first_lines: set[str]) -> bool:
-    """Whether each of its hazards is on the byte that tells a warp its role, which only Triton's own prologue reads."""
-    accesses = re.findall(r"(Read|Write) access at \S+ in (\S+)", report)
-    own = [kind == "Read" and place in first_lines for kind, place in accesses]
-    return len(own) > 1 and (own[0] or all(own[1:]))
+def unprinted_reports(log: str) -> int:
+    counts = re.search(r"(\d+) hazards? displayed \((\d+) errors?, (\d+) warnings?\)", log)
+    return int(counts[2]) + int(counts[3]) - int(counts[1]) if counts else 0
 
 
 def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, arguments: argparse.Namespace) -> Result:
@@ -129,6 +132,8 @@ def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, argument
     problems = {label: problem for label, problem in problems.items() if label not in ended}
     if not problems and "SUMMARY:" not in text:
         problems[stem.name] = f"the sanitizer gave no summary: {status}"
+    if unprinted_reports(text) > 0:
+        problems[stem.name] = f"{unprinted_reports(text)} reports were not printed"
     ran = {kernel for each in news for kernel in each.get("kernels", ())}
     return dict(tool=tool, reports=reports_in(text), problems=problems, kernels=ran, ended=len(ended))
 
@@ -149,15 +154,14 @@ def sanitize(arguments: argparse.Namespace, labels: list[str], launched: survey.
     tools, start = arguments.tool or list(OPTIONS), time.monotonic()
     folder = arguments.logs or Path(tempfile.mkdtemp(prefix="sanitize-"))
     folder.mkdir(parents=True, exist_ok=True)
-    watched = [*launched, *((kernel,) for kernel in KERNELS)]
-    kernels, first_lines = survey.names(watched), {first_line(functions[0]) for functions in watched}
+    kernels = [*survey.names(launched), *(kernel.__name__ for kernel in KERNELS)]
     shares = min(max(1, arguments.jobs // len(tools)), len(labels))
     parts = {f"{tool}-{part}": (tool, labels[part::shares]) for tool in tools for part in range(shares)}
     parts |= {name: (control.tool, [name]) for name, control in CONTROLS.items() if control.tool in tools}
 
     def run(name: str) -> Result:
         result = watch(*parts[name], kernels, folder / name, arguments)
-        starts = [report for report in result["reports"] if is_role_start(report, first_lines)]
+        starts = [report for report in result["reports"] if is_role_start(report)]
         return result | {"role_starts": sum(map(result["reports"].pop, starts))}
 
     with ThreadPoolExecutor(len(parts)) as threads:
@@ -192,6 +196,8 @@ def main() -> int:
     if arguments.rewrite:
         arrivals.install()
     if arguments.work:
+        if not arguments.wild:
+            vars(torch).update(mm=multiply_on_the_host, bmm=multiply_on_the_host)
         work(arguments.work, arguments.wild)
         return 0
     if not arguments.coverage and not shutil.which("compute-sanitizer"):

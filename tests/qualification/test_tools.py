@@ -49,6 +49,11 @@ def test_the_sanitizers_cases_reach_every_kernel(tool):
     assert found["not_reached"] == [] and "fusewright.mla.hopper.wide.mla_decode_wide" in found["kernels"]
 
 
+def test_reports_past_the_print_limit_are_noticed(tool):
+    summary = "========= RACECHECK SUMMARY: {} hazards displayed (180 errors, 4 warnings)\n"
+    assert [tool("sanitize").unprinted_reports(summary.format(shown)) for shown in (100, 184)] == [84, 0]
+
+
 def test_the_sanitizers_reports_are_counted_by_place(tool):
     assert tool("sanitize").reports_in(LOG) == {
         "Invalid __global__ read of size 16 bytes at gather_rows in portable.py:52": 2,
@@ -60,13 +65,13 @@ def test_the_sanitizers_reports_are_counted_by_place(tool):
 
 @pytest.mark.parametrize(
     "accesses, ignored",
-    [("Read 5, Write 9, Write 12", True), ("Write 9, Read 5", True), ("Write 9, Read 5, Read 7", False),
-     ("Read 7, Write 9", False), ("Write 5, Write 9", False), ("", False)],
+    [("Read 1, Write 9, Write 12", True), ("Write 9, Read 1", True), ("Write 9, Read 1, Read 7", False),
+     ("Read 17, Write 9", False), ("Write 1, Write 9", False), ("", False)],
 )  # fmt: skip
 def test_only_the_prologues_read_is_a_role_start(tool, accesses, ignored):
     places = [each.split() for each in accesses.split(", ") if each]
     report = " and ".join(f"{kind} access at decode in entry.py:{line}" for kind, line in places)
-    assert tool("sanitize").is_role_start(f"Error: Race reported between {report}", {"entry.py:5"}) == ignored
+    assert tool("sanitize").is_role_start(f"Error: Race reported between {report}") == ignored
 
 
 @pytest.mark.parametrize(
@@ -83,6 +88,13 @@ def test_rewritten_arrivals_complete_a_phase_and_hide_no_missing_barrier(tool, a
     assert last == original and ("@any mbarrier.arrive" in added) == everyone
     expected, elected = (int(line.rpartition(" ")[2].rstrip(";")) for line in (init, added))
     assert expected == 128 * everyone + elected + count
+
+
+def test_only_the_load_of_the_role_is_marked(tool):
+    role, other = "\tld.shared.b8 %rs6, [%r59+1100];\n", "\tld.shared.b8 %rs7, [%r60];\n"
+    start, rest = "\t.loc 1 63 0\n\tbarrier.sync \t1;\n", f"\tsetp.eq.b16 %p2, %rs6, 0;\n{other}"
+    marked = tool("arrivals").with_role_read_marked(start + role + rest)
+    assert marked == f"{start}\t.loc 1 1 0\n{role}\t.loc 1 63 0\n{rest}"
 
 
 def test_corruption_reaches_the_page_table():
