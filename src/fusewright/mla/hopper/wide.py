@@ -159,11 +159,12 @@ def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _store_through(outputs, out, tile, count, SPEC: gl.constexpr):
+def _store_through(outputs, out, tile, count, zero, SPEC: gl.constexpr):
     """Rows leave 16 bytes a thread, by way of a spent tile of values, which holds half of them at a time."""
     WIDTH: gl.constexpr = out.shape[1] // 2
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     rows, columns = gl.arange(0, 32, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    rows += zero  # opaque
     halves = gl.split(out.reshape([64, 2, WIDTH]).permute((0, 2, 1)))
     for half in gl.static_range(2):
         barrier()
@@ -197,13 +198,18 @@ def accumulate_role(call, start, values, handoff, HALF: gl.constexpr, SPEC: gl.c
             factor = handoff.inverse_sums.index(last_slot).load(BY_ROW)
             if segment.steps == segment.tiles:
                 outputs = call.tensors.out + addressing.first_output_row(call, segment) * SPEC.latent
-                bits = (out * factor[:, None]).to(values.dtype)
             else:
-                rows, peaks = gl.arange(0, 64, BY_ROW), addressing.row_peaks((out,), 1)
+                rows, peaks = gl.arange(0, 64, BY_ROW) + opaque_zero(turn), addressing.row_peaks((out,), 1)
                 factor = addressing.scale_partial(call, segment, rows, peaks, factor, HALF, SPEC)
                 outputs = addressing.own_partial_rows(call, segment, SPEC)[0].to(call.tensors.out.dtype)
-                bits = (out * factor[:, None]).to(gl.float16).to(values.dtype, bitcast=True)
-            _store_through(outputs + HALF * (SPEC.latent // 2), bits, values.index(last_slot), count, SPEC)
+            out = rescale_rows(out, factor)  # in place; a plain product is spilled
+            if segment.steps == segment.tiles:
+                bits = out.to(values.dtype)
+            else:
+                bits = out.to(gl.float16).to(values.dtype, bitcast=True)
+            _store_through(
+                outputs + HALF * (SPEC.latent // 2), bits, values.index(last_slot), count, opaque_zero(turn), SPEC
+            )
             release(handoff.ring, last_slot)
 
 
