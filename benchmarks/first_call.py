@@ -193,7 +193,7 @@ def measure(name: str, warm: bool) -> dict[str, Any]:
 def main(
     patterns: Annotated[list[str] | None, typer.Option("--case", "-k", help="A name or a shell pattern.")] = None,
     warm: Annotated[bool, typer.Option("--warmup", help="Time `warmup` for all sizes, then the calls.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes at a time.")] = max(1, (os.cpu_count() or 1) // 4),
+    jobs: Annotated[int, typer.Option(min=1, help="Processes at a time.")] = max(1, (os.cpu_count() or 1) // 2),
     commit: Annotated[str | None, typer.Option(help="For the results. Default: the checkout's.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False)] = None,
 ) -> None:

@@ -1,5 +1,7 @@
 """A Hopper kernel that cannot be built. Without an sm_90 GPU, the choice of backend is told that there is one."""
 
+import os
+import subprocess
 import sys
 import types
 import warnings
@@ -117,6 +119,42 @@ def test_a_slab_falls_back_before_its_last_stage(monkeypatch, device):
     with pytest.warns(RuntimeWarning, match="cannot be built"):
         slab = slabs.project(layer, pair, None, 0)
     assert torch.equal(slab.finish(slab.contract(*slab.planes)), layer(pair))
+
+
+SIDE_BY_SIDE = """
+import threading, warnings, torch, triton, fusewright
+from triton.backends.nvidia.compiler import CUDABackend
+from fusewright.harness.families.mla.decode_checks import Decode
+from fusewright.harness.inputs import Inputs
+from fusewright.runtime import offline, target
+
+def fail(*arguments):
+    print("compiled on the calling thread:", threading.current_thread().name == "caller")
+    raise AttributeError("gluon has no warp_specialize")
+
+def call():
+    if {late}:
+        threading.main_thread().join()
+    with warnings.catch_warnings(record=True) as caught, offline.compiling_for(target.SM_90) as compiled:
+        warnings.simplefilter("always", RuntimeWarning)
+        trial.call()
+    print([kernel.name for kernel in compiled], *(each.message for each in caught))
+
+trial = Decode("bf16", "paged", latent_dim=256, rope_dim=32, lengths=(3,))(Inputs(torch.device("cpu")))
+CUDABackend.gluon_to_ttgir = fail
+caller = threading.Thread(target=call, name="caller")
+caller.start()
+{late} or caller.join()
+"""
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["in a pool", "after the main thread has ended"])
+def test_a_failure_inside_the_compiler_keeps_its_cause(late, tmp_path):
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", SIDE_BY_SIDE.format(late=late)]
+    run = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert f"compiled on the calling thread: {late}" in run.stdout, run.stdout + run.stderr
+    assert "['mla_decode_portable'" in run.stdout and "AttributeError: gluon has no warp_specialize" in run.stdout
 
 
 def test_bad_input_is_no_reason_to_fall_back(monkeypatch, device):

@@ -2,13 +2,15 @@
 
 A new Hopper plan is rehearsed: it runs once with every `Launch` compiling its kernel and launching nothing. So a call
 that overwrites an argument, or has several kernels, never fails half-way. A plan must therefore write to its arguments
-only through a `Launch`.
+only through a `Launch`. Its kernels compile side by side, which shortens a first call.
 """
 
 import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import torch
 
@@ -31,13 +33,18 @@ def rehearse(run: Callable[[], object]) -> None:
     """A graph capture skips it, since the graph would keep the PyTorch operations that lie between the launches."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return
-    steps = rehearsal.afterwards = []
-    try:
-        run()
-    finally:
-        rehearsal.afterwards = None
-    for step in steps:
-        step()
+    import triton
+
+    with ExitStack() as stack:
+        if threading.main_thread().is_alive():  # once it has ended, a pool takes no work
+            stack.enter_context(triton.AsyncCompileMode(stack.enter_context(ThreadPoolExecutor()), ignore_errors=True))
+        steps = rehearsal.afterwards = []
+        try:
+            run()
+        finally:
+            rehearsal.afterwards = None
+        for step in steps:  # each waits for its kernel, and raises what compiling it did
+            step()
 
 
 def is_build_failure(error: Exception) -> bool:

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -96,20 +98,24 @@ class Launch:
         self._hash()
         return self._kernel.warmup(*arguments, grid=self.grid, **self._options)
 
-    def _build(self, arguments: tuple[Any, ...]) -> Direct | None:
-        """Compiles and loads the kernel."""
+    @contextmanager
+    def _building(self) -> Iterator[None]:
         try:
-            if targets.stand_in is not None or targets.interpreting():
-                self._compile(arguments)
-                return None
-            with torch.cuda.device(self._device):
-                return _direct(self._compile(arguments), self._fixed)
+            with torch.cuda.device(-1 if self._device is None else self._device):
+                yield
         except Exception as error:
             raise fallback.BuildError(f"{self._kernel} cannot be built") from error
 
+    def _load(self, started: Any) -> None:
+        with self._building():
+            compiled = started.result() if hasattr(started, "result") else started
+            if targets.stand_in is None and not targets.interpreting():
+                self.direct = _direct(compiled, self._fixed)
+
     def _dispatch(self, arguments: tuple[Any, ...]) -> None:
         if (afterwards := fallback.rehearsal.afterwards) is not None:
-            afterwards.append(partial(setattr, self, "direct", self._build(arguments)))
+            with self._building():
+                afterwards.append(partial(self._load, self._compile(arguments)))
         elif warming.state.kernels is not None:
             warming.prepare(partial(self._compile, arguments), self._device)
         elif targets.stand_in is not None:
