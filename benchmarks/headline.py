@@ -47,7 +47,7 @@ ROWS = [
     Row("Attention, forward", "attention", "cuDNN", "^(?!host/).*forward"),
     Row("Attention, backward", "attention", "cuDNN", "backward"),
     Row("Attention under masks, both ways", "attention", "FlexAttention"),
-    Row("Attention, host time via the dispatcher", "attention", "cuDNN", "^host/"),
+    Row("Attention, host time when eager", "attention", "cuDNN", "^host/"),
     Row("Triangles, bf16, 128 channels", "trimul", "cuEquivariance", "^(bf16|incoming|lengths)/"),
     Row("Triangles, bf16, other widths", "trimul", "cuEquivariance", "^widths/"),
     Row("Triangles, fp32 under autocast", "trimul", "cuEquivariance", "^autocast/"),

@@ -53,7 +53,7 @@ def run_case(label: str, device: torch.device, wild: bool) -> None:
 
 
 def multiply_on_the_host(left: torch.Tensor, right: torch.Tensor, *_: Any, out: torch.Tensor) -> torch.Tensor:
-    """For the triangle update's products: cuBLAS's 16-bit kernels crash under racecheck, even if it skips them."""
+    """With cuBLAS's products, the triangle's backward ends racecheck in an internal error."""
     return out.copy_(left.float().cpu() @ right.float().cpu())
 
 
@@ -186,7 +186,7 @@ def main() -> int:
     parser.add_argument("--case", "-k", action="append", default=[], help="a shell pattern, such as 'mla/*@hopper'")
     parser.add_argument("--as-built", action="store_true", help="racecheck without rewriting the hand-overs")
     parser.add_argument("--jobs", "-j", type=int, default=min(os.cpu_count() or 1, 16), help="processes")
-    parser.add_argument("--timeout", type=float, default=150, help="seconds for each process")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each process")
     parser.add_argument("--json", type=Path, help="for the summary")
     parser.add_argument("--logs", type=Path, help="a folder for the sanitizer's own output")
     parser.add_argument("--work", nargs="+", help=argparse.SUPPRESS)
