@@ -81,12 +81,12 @@ def _load_field(
 
 @triton.jit
 def _blocks(values, SIZE: tl.constexpr):
-    return tl.reshape(values.to(tl.float32), [values.shape[0], values.shape[1] // SIZE, SIZE])
+    return tl.reshape(values, [values.shape[0], values.shape[1] // SIZE, SIZE])
 
 
 @triton.jit
 def _write_fp8_blocks(data, latent, live, LAYOUT: tl.constexpr):
-    blocks = _blocks(latent, 128)
+    blocks = _blocks(latent.to(tl.float32), 128)
     scales = formats.fp8_block_scales(formats.block_peaks(blocks))
     scaled = tl.reshape(blocks * tl.div_rn(1.0, scales)[:, :, None], latent.shape)
     store_columns(data[0], data[1], formats.encode_e4m3(scaled, LAYOUT.encodes_fp8), live, 0, LAYOUT.latent_dim)
@@ -95,8 +95,7 @@ def _write_fp8_blocks(data, latent, live, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _write_mxfp4(data, side, values, live, START: tl.constexpr, END: tl.constexpr, LAYOUT: tl.constexpr):
-    blocks = tl.reshape(values, [values.shape[0], values.shape[1] // 32, 32])
-    packed, scales = formats.encode_mxfp4(blocks, LAYOUT.largest_scale, LAYOUT.has_bf16_pairs)
+    packed, scales = formats.encode_mxfp4(_blocks(values, 32), LAYOUT.largest_scale, LAYOUT.has_bf16_pairs)
     packed = tl.reshape(packed, [values.shape[0], values.shape[1] // 2])
     store_columns(data[0], data[1], packed, live, START // 2, END // 2)
     store_columns(side[0], side[1], scales, live, START // 32, END // 32)
@@ -148,9 +147,8 @@ def read_row(data, side, scale, live, LAYOUT: tl.constexpr):
         bits = load_columns(data[0], data[1], live, 0, LAYOUT.latent_tile, LATENT)
         scales = _load_field(data[0], data[1], live, tl.float32, LATENT, LATENT // 128, bits.shape[1] // 128, WORDS)
         rope = _load_field(data[0], data[1], live, tl.bfloat16, START, LAYOUT.rope_dim, LAYOUT.rope_tile, WORDS)
-        latent = tl.reshape(
-            _blocks(formats.decode_e4m3(bits, LAYOUT.decodes_fp8), 128) * scales[:, :, None], bits.shape
-        )
+        values = formats.decode_e4m3(bits, LAYOUT.decodes_fp8).to(tl.float32)
+        latent = tl.reshape(_blocks(values, 128) * scales[:, :, None], bits.shape)
     else:
         latent = load_columns(data[0], data[1], live, 0, LAYOUT.latent_tile, LATENT)
         rope = load_columns(side[0], side[1], live, START, LAYOUT.rope_tile, START + LAYOUT.rope_dim)
