@@ -132,8 +132,8 @@ def watch(tool: str, labels: list[str], kernels: list[str], stem: Path, argument
     problems = {label: problem for label, problem in problems.items() if label not in ended}
     if not problems and "SUMMARY:" not in text:
         problems[stem.name] = f"the sanitizer gave no summary: {status}"
-    if unprinted_reports(text) > 0:
-        problems[stem.name] = f"{unprinted_reports(text)} reports were not printed"
+    if (unprinted := unprinted_reports(text)) > 0:
+        problems[stem.name] = f"{unprinted} reports were not printed"
     ran = {kernel for each in news for kernel in each.get("kernels", ())}
     return dict(tool=tool, reports=reports_in(text), problems=problems, kernels=ran, ended=len(ended))
 
