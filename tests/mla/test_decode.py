@@ -162,7 +162,7 @@ def test_extreme_scales(backend, batch, format, exponent):
 @pytest.mark.parametrize(("low", "high"), [(-110, -112), (-30, 30), (100, 96)])
 def test_partial_results_outside_fp16(backend, batch, format, heads, low, high):
     """Each half of the columns has a size of its own, which changes from piece to piece. The scores come from RoPE."""
-    if format == "fp8_block":  # whose tokens must reach 2^-90
+    if (backend, format) == ("hopper", "fp8_block"):  # whose tokens must reach 2^-90
         low, high = max(low, -86), max(high, -88)
     requests = batch([300], format, heads=heads)
     kv = torch.randn(300, 576, device=requests.device)
