@@ -1,19 +1,33 @@
 """Unchecked, an index outside its tensor gives NaN for its own request, and leaves the others right."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
+import fusewright
 from fusewright import mla
+from fusewright.runtime.target import has_triton, interpreting
 
 OPTIONS = dict(sm_scale=0.07, return_lse=True)
 KERNELS = [("native", 16), ("native", 64), ("fp8", 16), ("fp8_block", 32), ("mxfp4", 16)]
 
 
-@pytest.fixture(autouse=True)
-def unchecked_kernels(backend, monkeypatch):
-    if backend == "reference":
-        pytest.skip("the reference always checks its indices")
+@pytest.fixture(autouse=True, params=["portable", "hopper"])
+def backend(request, monkeypatch):
+    """The reference always checks its indices. Without a GPU, the Hopper kernels run in the emulator."""
+    if not has_triton():
+        pytest.skip("needs Triton")
     monkeypatch.setenv("FUSEWRIGHT_CHECK", "0")
+    with ExitStack() as stack:
+        if request.param == "hopper" and interpreting():
+            from support import emulator
+
+            stack.enter_context(emulator.emulating())
+        elif request.param == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+            pytest.skip("needs an sm_90 GPU")
+        stack.enter_context(fusewright.backend(request.param))
+        yield request.param
 
 
 def assert_nan_in(rows, requests, result):
@@ -35,6 +49,14 @@ def test_lengths_and_pages(batch, format, heads, num_splits):
     lengths = requests.indices([70, 129, -5, 9, 100, 0])
     result = mla.decode(requests.batched_q, cache, lengths, page_table=table, num_splits=num_splits, **OPTIONS)
     assert_nan_in([1, 2, 3, 4], requests, result)
+
+
+@pytest.mark.parametrize(("format", "heads"), KERNELS)
+def test_the_first_page_of_more_tiles_than_stages(batch, format, heads):
+    requests = batch([400, 3, 0, 64, 70, 5], format, heads=heads, latent=256, rope=32)
+    cache, table = requests.paged(64)
+    table[0, 0] = table[3, 0] = cache.shape[0]
+    assert_nan_in([0, 3], requests, requests.decode(cache, table, num_splits=1))
 
 
 def test_indices_far_outside(batch):
