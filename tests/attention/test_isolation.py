@@ -78,6 +78,18 @@ def test_a_later_token_does_not_reach_an_earlier_one_without_a_mask(backend, dev
     assert torch.equal(attention(q, k, v, causal=True)[:, :-1], clean[:, :-1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+@pytest.mark.parametrize("dim, value_dim", [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_a_second_pass_gives_the_same_bits_in_every_wave(device, dim, value_dim, soft_cap):
+    inputs, mask = Inputs(device), masks.document([300, 1, 699], device=device)
+    q, k, v = (inputs.normal(3, 1000, 8, width, dtype=torch.bfloat16) for width in (dim, dim, value_dim))
+    clean, others = attention(q, k, v, mask, soft_cap=soft_cap), [*range(300), *range(301, 1000)]
+    v[:, 300, :, -1] = torch.nan
+    out = attention(q, k, v, mask, soft_cap=soft_cap)
+    assert torch.equal(out[:, others], clean[:, others]) and out[:, 300].isnan().all()
+
+
 @pytest.mark.parametrize("value", [torch.nan, 3e38])
 def test_tokens_outside_every_document_get_zeros(backend, device, value):
     tensors, mask = draw(device, 50), IntervalMask.from_cu_seqlens([5, 20, 40], 50, causal=True, device=device)

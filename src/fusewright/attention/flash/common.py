@@ -67,7 +67,8 @@ def mask_number(call, batch, head):
 @triton.jit
 def _list(call, number, SPEC: tl.constexpr):
     length = tile_count(call.sizes.queries if SPEC.keeps_keys else call.sizes.keys)
-    return call.tensors.lists + number.to(tl.int64) * (LIST_HEADER + length), length
+    lists = call.tensors.by_key if SPEC.keeps_keys else call.tensors.by_query
+    return lists + number.to(tl.int64) * (LIST_HEADER + length), length
 
 
 @triton.jit
@@ -211,47 +212,42 @@ def zero_nonfinite(tile):
 
 
 @triton.jit
-def move_nonfinite_to_keys(k, v):
-    """A value that is not finite becomes 0 and its key NaN, which a mask can hide as a score."""
-    bad = nonfinite_rows(v)[:, None]
-    return tl.where(bad, float("nan"), k.to(tl.float32)).to(k.dtype), zero_nonfinite(v)
+def mark_place(block, heads, length):
+    """There is a mark for each tile of each head."""
+    return (block.batch * heads + block.head) * tile_count(length) + block.first // TILE
 
 
 @triton.jit
-def mark_nonfinite(marks, tag, block, heads, length, sums):
-    """There is a mark for each tile of each head. A sum that overflows only costs a needless second pass."""
-    place = (block.batch * heads + block.head) * tile_count(length) + block.first // TILE
+def _mark(mark, sums):
+    """A sum that overflows only costs a needless second pass."""
     found = nonfinite(sums).to(tl.int32)
-    tl.store(marks + place + 0 * found, tag + 0 * found, found != 0)
-    return found
+    tl.store(mark + 0 * found, found, found != 0)
 
 
 @triton.jit
 def mark_dq(call, block, dq):
-    mark_nonfinite(call.tensors.query_marks, 1, block, call.sizes.heads, call.sizes.queries, tl.sum(dq, 1))
+    _mark(call.tensors.query_marks + mark_place(block, call.sizes.heads, call.sizes.queries), tl.sum(dq, 1))
 
 
 @triton.jit
 def mark_dk(call, block, dk):
     """dV needs no test: if it is not finite, nor is dK."""
-    mark_nonfinite(
-        call.tensors.key_marks, 1, block, call.sizes.heads // call.sizes.group, call.sizes.keys, tl.sum(dk, 1)
-    )
+    kv_heads = call.sizes.heads // call.sizes.group
+    _mark(call.tensors.key_marks + mark_place(block, kv_heads, call.sizes.keys), tl.sum(dk, 1))
 
 
 @triton.jit
-def block_at(call, number, heads, SIZE: tl.constexpr):
-    head = number // call.sizes.blocks
-    return Block(head // heads, head % heads, number % call.sizes.blocks * SIZE)
+def block_at(number, heads, blocks, SIZE: tl.constexpr):
+    head = number // blocks
+    return Block(head // heads, head % heads, number % blocks * SIZE)
 
 
 # Rows of one head in global memory. Rows and columns past the end read as zeros.
 @triton.jit
-def _load_rows(tensor, strides, batch, head, rows, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    columns = tl.arange(0, WIDTH)[None, :]
+def load_rows(tensor, strides, batch, head, rows, columns, length, DIM: tl.constexpr):
     start = tensor + batch.to(tl.int64) * (strides[0] // 2) + head.to(tl.int64) * (strides[2] // 2)
-    pointers = start + rows[:, None].to(tl.int64) * (strides[1] // 2) + columns
-    return tl.load(pointers, (rows[:, None] < length) & (columns < DIM), 0.0)
+    pointers = start + rows[:, None].to(tl.int64) * (strides[1] // 2) + columns[None, :]
+    return tl.load(pointers, (rows[:, None] < length) & (columns[None, :] < DIM), 0.0)
 
 
 @triton.jit
@@ -271,17 +267,19 @@ def store_rows(tensor, block, tile, length, heads, DIM: tl.constexpr):
 
 @triton.jit
 def load_q(call, batch, head, rows, SPEC: tl.constexpr):
-    return _load_rows(call.tensors.q, call.strides.q, batch, head, rows, call.sizes.queries, SPEC.dim, SPEC.width)
+    columns = tl.arange(0, SPEC.width)
+    return load_rows(call.tensors.q, call.strides.q, batch, head, rows, columns, call.sizes.queries, SPEC.dim)
 
 
 @triton.jit
 def load_d_out(call, batch, head, rows, SPEC: tl.constexpr):
-    tensor, strides = call.tensors.d_out, call.strides.d_out
-    return _load_rows(tensor, strides, batch, head, rows, call.sizes.queries, SPEC.value_dim, SPEC.value_width)
+    tensor, strides, columns = call.tensors.d_out, call.strides.d_out, tl.arange(0, SPEC.value_width)
+    return load_rows(tensor, strides, batch, head, rows, columns, call.sizes.queries, SPEC.value_dim)
 
 
 @triton.jit
 def load_kv(call, batch, head, keys, SPEC: tl.constexpr):
-    k = _load_rows(call.tensors.k, call.strides.k, batch, head, keys, call.sizes.keys, SPEC.dim, SPEC.width)
-    v = _load_rows(call.tensors.v, call.strides.v, batch, head, keys, call.sizes.keys, SPEC.value_dim, SPEC.value_width)
+    tensors, strides, length = call.tensors, call.strides, call.sizes.keys
+    k = load_rows(tensors.k, strides.k, batch, head, keys, tl.arange(0, SPEC.width), length, SPEC.dim)
+    v = load_rows(tensors.v, strides.v, batch, head, keys, tl.arange(0, SPEC.value_width), length, SPEC.value_dim)
     return k, v

@@ -38,11 +38,12 @@ class Tensors(NamedTuple):
     dv: Any = None
     dq_sums: Any = None
     d_scores: Any = None
-    sinks: Any = None  # this and the next two are empty where `Sizes` says that there are none
+    sinks: Any = None  # this and the next three are empty where `Sizes` says that there are none
     bounds: Any = None
-    lists: Any = None
-    counter: Any = None  # of the blocks that have been taken. The forward's marks follow it
-    query_marks: Any = None  # this and the next start as zeros; see `common.mark_nonfinite`
+    by_query: Any = None
+    by_key: Any = None
+    counter: Any = None  # of the blocks that have been taken
+    query_marks: Any = None  # this and the next say which blocks are not finite; see `common.mark_place`
     key_marks: Any = None
 
 

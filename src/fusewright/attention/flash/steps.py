@@ -12,7 +12,7 @@ from fusewright.attention.flash.api import Attention, Call, shape_of
 from fusewright.attention.flash.config import TILE, blocks
 from fusewright.attention.flash.entry import DESCRIPTOR_NAMES, Sizes, Spec, Strides, Tensors, entry_point
 from fusewright.attention.flash.portable import backward
-from fusewright.attention.flash.portable.config import Tiling, redo_tilings
+from fusewright.attention.flash.portable.config import Tiling, redo_tiling
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import ceil_div, padded
 
@@ -38,10 +38,16 @@ def _byte_strides(tensor: Tensor | None) -> tuple[int, ...] | None:
     return tuple(2 * stride if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False))
 
 
+def strides_of(tensors: Tensors) -> Strides:
+    return Strides._make(map(_byte_strides, tensors[:4]))
+
+
 def _repeat_heads(plan: Plan, tensor: Tensor, copies: int) -> Tensor:
+    """PyTorch's strided copy takes its time by the element, so this one moves wide ones."""
     batch, keys, heads, dim = tensor.shape
     repeated = plan.empty((batch, keys, heads * copies, dim), tensor.dtype)
-    plan.torch(Tensor.copy_, repeated.view(batch, keys, heads, copies, dim), tensor.unsqueeze(3))
+    wide = plan.contiguous(tensor).view(-1).view(torch.int64).view(batch * keys * heads, 1, -1)
+    plan.torch(Tensor.copy_, repeated.view(torch.int64).view(len(wide), copies, -1), wide)
     return repeated
 
 
@@ -62,19 +68,10 @@ class Steps:
             shape = shape._replace(kv_heads=shape.kv_heads * kv_copies)
         self.plan, self.call, self.shape, self.kv_copies = plan, call, shape, kv_copies
         self.spec = shape.dim, shape.value_dim, width, value_width, shape.capped, call.soft_cap > LARGE_CAP
-        tiles = max(shape.heads * blocks(shape.queries), shape.kv_heads * blocks(shape.keys))
-        self.marks = 4 * ceil_div(shape.batch * tiles, 4)  # whole multiples of 16 bytes
-        self._bounds, self._lists = self._dense(call.bounds, torch.int32), dict[bool, Tensor]()
 
     def _dense(self, tensor: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Something empty stands for an absent tensor, so that one compiled kernel serves both cases."""
         return self.plan.empty((0,), dtype) if tensor is None else self.plan.contiguous(tensor, dtype)
-
-    def masked(self, tensors: Tensors, keeps_keys: bool, counter: Tensor | None = None) -> Tensors:
-        """With the mask's bounds, and the lists of tiles that such a kernel follows."""
-        if keeps_keys not in self._lists:
-            self._lists[keeps_keys] = self._dense(self.call.by_key if keeps_keys else self.call.by_query, torch.int16)
-        return tensors._replace(bounds=self._bounds, lists=self._lists[keeps_keys], counter=counter)
 
     def sizes(self, keeps_keys: bool, first_head: int, head_count: int, blocks: int, section: int) -> Sizes:
         """The arguments count KV heads, over all sequences. A kernel that keeps queries is told of query heads."""
@@ -120,33 +117,32 @@ class Steps:
             num_stages=tiling.stages,
             pdl=pdl,
             tensors=tensors,
-            strides=Strides._make(map(_byte_strides, tensors[:4])),
+            strides=strides_of(tensors),
             **NO_DESCRIPTORS,
             **sizes._asdict(),
             SPEC=Spec._make((*(spec or self.spec), tiling.keeps_keys, tiling.block_m, tiling.block_n, pdl)),
             BODY=body,
         )
 
-    def over_rows(self, body: Any, rows: int, tensors: Tensors, pdl: bool = False) -> None:
+    def over_rows(self, body: Any, rows: int, tensors: Tensors, pdl: bool = False, blocks: int = 0) -> None:
         """A program for every `rows` queries of each head, rounded up to whole tiles."""
-        programs = self.shape.batch * self.shape.heads * blocks(self.shape.queries) * TILE // rows
+        programs = self.shape.batch * self.shape.heads * ceil_div(self.shape.queries, TILE) * TILE // rows
         tiling = Tiling(False, rows, TILE, stages=0, warps=8)  # it has no loop to pipeline
-        self.launch(body, tiling, programs, tensors, self.sizes(False, 0, 0, 0, 0), pdl=pdl)
+        self.launch(body, tiling, programs, tensors, self.sizes(False, 0, 0, blocks, 0), pdl=pdl)
 
     def start(self, sums_dq: bool = False, counter_words: int = 0) -> Tensors:
-        """The main kernels' tensors. In the backward it computes delta, and with `sums_dq` clears fp32 sums of dQ.
+        """The main kernels' tensors.
 
-        `counter` has that many zeros.
+        In the backward it computes delta, gives a `counter` of that many zeros, and with `sums_dq` clears fp32 sums.
         """
         plan, call, shape = self.plan, self.call, self.shape
-        k, v = call.k, call.v
+        q, k, v = _readable(plan, call.q), _readable(plan, call.k), _readable(plan, call.v)
         if self.kv_copies > 1:
             k, v = _repeat_heads(plan, k, self.kv_copies), _repeat_heads(plan, v, self.kv_copies)
-        q, k, v = _readable(plan, call.q), _readable(plan, k), _readable(plan, v)
+        bounds, by_query = self._dense(call.bounds, torch.int32), self._dense(call.by_query, torch.int16)
         if isinstance(call, Attention):
-            out, lse = plan.outputs
-            sinks, counter = self._dense(call.sinks, torch.float32), plan.zeros((counter_words,), torch.int32)
-            return Tensors(q=q, k=k, v=v, out=out, lse=lse, sinks=sinks, counter=counter)
+            (out, lse), sinks = plan.outputs, self._dense(call.sinks, torch.float32)
+            return Tensors(q=q, k=k, v=v, out=out, lse=lse, sinks=sinks, bounds=bounds, by_query=by_query)
 
         dq, dk, dv = plan.outputs[:3]
         if self.kv_copies > 1:
@@ -157,10 +153,14 @@ class Steps:
         common = Tensors(d_out=_readable(plan, call.d_out), lse_log2=lse_log2, delta=delta, dq_sums=dq_sums)
         out, lse = plan.contiguous(call.out), plan.contiguous(call.lse)
         d_lse = None if call.d_lse is None else plan.contiguous(call.d_lse)
-        parts = self.marks, self.marks, counter_words
-        query_marks, key_marks, counter = plan.zeros((sum(parts),), torch.int32).split(parts)
-        self.over_rows(backward.attention_delta, DELTA_ROWS, common._replace(out=out, lse=lse, d_lse=d_lse))
+        tiles = max(shape.heads * blocks(shape.queries), shape.kv_heads * blocks(shape.keys))
+        marks = 4 * ceil_div(shape.batch * tiles, 4)  # whole multiples of 16 bytes
+        cleared = plan.empty((2 * marks + counter_words,), torch.int32)
+        own = common._replace(out=out, lse=lse, d_lse=d_lse, counter=cleared)
+        self.over_rows(backward.attention_delta, DELTA_ROWS, own, blocks=len(cleared))
+        query_marks, key_marks, counter = cleared.split((marks, marks, counter_words))
         common = common._replace(query_marks=query_marks, key_marks=key_marks, counter=counter)
+        common = common._replace(bounds=bounds, by_query=by_query, by_key=self._dense(call.by_key, torch.int16))
         return common._replace(q=q, k=k, v=v, dq=dq, dk=dk, dv=dv)
 
     def finish(self, tensors: Tensors) -> None:
@@ -168,14 +168,13 @@ class Steps:
         plan, call, shape = self.plan, self.call, self.shape
         if isinstance(call, Attention):
             return
-        tensors = tensors._replace(dq_sums=None)
         spec = shape.dim, shape.value_dim, padded(shape.dim, 16), padded(shape.value_dim, 16), *self.spec[4:]
-        for tiling in redo_tilings(max(self.spec[2:4]), plan.target):
-            length, kept = (shape.keys, tiling.block_n) if tiling.keeps_keys else (shape.queries, tiling.block_m)
-            sizes = self.sizes(tiling.keeps_keys, 0, shape.batch * shape.kv_heads, blocks(length) * TILE // kept, 0)
-            programs = min(sizes.head_count * sizes.blocks, plan.target.num_sms)  # one wave, which ends at once
-            own = self.masked(tensors, tiling.keeps_keys)
-            self.launch(backward.attention_redo, tiling, programs, own, sizes, spec, pdl=True)
+        tiling, sizes = (
+            redo_tiling(max(self.spec[2:4]), plan.target),
+            self.sizes(True, 0, shape.batch * shape.kv_heads, 0, 0),
+        )
+        own = tensors._replace(dq_sums=None, counter=None)
+        self.launch(backward.attention_redo, tiling, plan.target.num_sms, own, sizes, spec, pdl=True)
         if self.kv_copies > 1:
             plan.torch(_sum_copies, plan.outputs[1], tensors.dk)
             plan.torch(_sum_copies, plan.outputs[2], tensors.dv)

@@ -7,8 +7,9 @@ Shared memory: 128 to 208 KiB, for one or two slots of Q and two or three each o
 Barriers: the producer's three pipelines, for Q, K and V. A consumer releases K once it has the scores and the mask's
     bits, and V a step later. The consumers never wait for each other.
 
-A value that is not finite reaches every row of a block, hidden or not. The first consumer marks such blocks. When all
-roles have ended, `redo_role` loads and computes them again alone, in the same order and so to the same bits.
+A value that is not finite reaches every row of a block, hidden or not. The first consumer marks such blocks, and
+`attention_forward_redo` computes them again, in the same order and so to the same bits. It is a launch of its own,
+since as part of the first kernel it makes the main loops miss the instruction cache.
 """
 
 from triton.experimental import gluon
@@ -16,17 +17,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from fusewright.attention.flash import common
-from fusewright.attention.flash.entry import Call, Sizes
 from fusewright.attention.flash.hopper import consumer
 from fusewright.attention.flash.hopper.consumer import await_work, kept_rows, tiles
-from fusewright.attention.flash.hopper.producer import DONE, allocate, kv_producer, send_kept, send_keys, write_words
+from fusewright.attention.flash.hopper.producer import DONE, allocate, kv_producer, mask_words
 from fusewright.device import softmax
-from fusewright.device.hopper import consumer_release, consumer_wait, opaque_zero, wgmma_layout
+from fusewright.device.hopper import consumer_release, consumer_wait, plain_layout, tile_layout, wgmma_layout
+from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import barrier
 
-ANY_MARK = gl.constexpr(1)  # after the counter: whether any block is marked
-MARKS = gl.constexpr(4)  # where they start, after the counter. Each holds the number of its program, plus 1
-CLEANED_KEYS = gl.constexpr(16)  # at a time
+STAGED_ROWS = gl.constexpr(16)  # that the second pass takes through its registers at a time
 
 
 @gluon.jit
@@ -105,93 +104,12 @@ def _epilogue(call, block, out, row_max, row_sum, HALF: gl.constexpr, SPEC: gl.c
 
 @gluon.jit
 def _mark(call, block, out):
-    """A value that is not finite reaches every row, so testing one of a thread's two rows is enough."""
+    """Testing the block's first row is enough. Every block's mark is written, so they need not start as zeros."""
     half, _ = gl.split(out.reshape([4, 2, 8, out.shape[1]]).permute([0, 2, 3, 1]))
-    marks, tag = call.tensors.counter + MARKS, gl.program_id(0) + 1
-    found = common.mark_nonfinite(marks, tag, block, call.sizes.heads, call.sizes.queries, gl.sum(half, 2))
-    gl.store(call.tensors.counter + ANY_MARK + 0 * found, found, found != 0)
-
-
-@gluon.jit
-def _clean(k, v):
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    for part in gl.static_range(k.shape[0] // CLEANED_KEYS):
-        some_k, some_v = k.slice(part * CLEANED_KEYS, CLEANED_KEYS), v.slice(part * CLEANED_KEYS, CLEANED_KEYS)
-        new_k, new_v = common.move_nonfinite_to_keys(some_k.load(layout), some_v.load(layout))
-        some_k.store(new_k)
-        some_v.store(new_v)
-    fence_async_shared()  # the tensor cores read what ordinary stores just wrote
-    barrier()
-
-
-@gluon.jit
-def _release_for_both(pipeline, slot):
-    consumer_release(pipeline, slot)
-    consumer_release(pipeline, slot)
-
-
-@gluon.jit
-def _redo_rows(call, buffers, block, round, first_turn, SPEC: gl.constexpr):
-    """The 64 rows from `block.first` on. Returns the next turn."""
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, wgmma_layout(SPEC.block_n))
-    keys, values, head = buffers.first, buffers.second, block.head // call.sizes.group
-    mask = common.mask_number(call, block.batch, block.head)
-    loop = common.mainloop(call, block, mask, SPEC)
-    send_kept(call, buffers.kept, round, block, loop.partial, loop.steps, SPEC)
-    q_slot, out = consumer_wait(buffers.kept.pipeline, round), consumer.zeros(SPEC.value_width)
-    row_max, row_sum = gl.full([64], softmax.LOWEST, gl.float32, BY_ROW), gl.zeros([64], gl.float32, BY_ROW)
-    for step in range(loop.steps):
-        turn, first_key = first_turn + step, common.step_start(call, loop, step, SPEC)
-        write_words(call, buffers, turn, mask, block.first, first_key, SPEC)
-        send_keys(call.descs.k, keys, turn, block.batch, head, first_key, 2 * SPEC.block_n * SPEC.width)
-        send_keys(call.descs.v, values, turn, block.batch, head, first_key, 2 * SPEC.block_n * SPEC.value_width)
-        value_slot = consumer_wait(values.pipeline, turn)
-        v = tiles(values.tiles, value_slot)[0]
-        _clean(tiles(keys.tiles, consumer_wait(keys.pipeline, turn))[0], v)
-
-        pending_scores, slot = _start_scores(buffers, q_slot, turn, 0)
-        scores = _hide(common.apply_cap(call, warpgroup_mma_wait(0, deps=[pending_scores]), SPEC), buffers, slot, 0)
-        new_max, weights = _softmax_step(call, scores, row_max)
-        decay = gl.exp2(row_max - new_max)
-        row_max, row_sum = new_max, row_sum * decay + gl.sum(weights, 1)
-        out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout), assert_trivial=True)[:, None]
-        out = warpgroup_mma(consumer.as_operand(weights.to(v.dtype), out), v, out)
-        _release_for_both(keys.pipeline, slot)
-        _release_for_both(values.pipeline, value_slot)
-    _release_for_both(buffers.kept.pipeline, q_slot)
-    _epilogue(call, block, out, row_max, row_sum, 0, SPEC)
-    return first_turn + loop.steps
-
-
-@gluon.jit
-def _afresh(sizes, zero):
-    """The same sizes, opaque to the compiler. It would hoist what both passes compute to the entry, and spill it."""
-    return Sizes(
-        sizes.heads + zero, sizes.group + zero, sizes.queries + zero, sizes.keys + zero, sizes.diagonal + zero,
-        sizes.masked + zero, sizes.mask_batch_step, sizes.mask_group + zero, sizes.with_sinks + zero,
-        sizes.sm_scale, sizes.cap_scale, sizes.scale_log2,
-        sizes.first_head, sizes.head_count + zero, sizes.blocks + zero, sizes.section,
-    )  # fmt: skip
-
-
-@gluon.jit
-def redo_role(given, buffers, round, turn, SPEC: gl.constexpr):
-    """Continues the pipelines' turns, as their producer and both consumers. `round` is the one that said DONE."""
-    call = Call(given.tensors, given.strides, given.descs, _afresh(given.sizes, opaque_zero(round)))
-    _release_for_both(buffers.kept.pipeline, consumer_wait(buffers.kept.pipeline, round))
-    count = common.block_count(call)
-    for first in range(0, count, common.MARK_SCAN):
-        numbers = first + gl.arange(0, common.MARK_SCAN, gl.BlockedLayout([1], [32], [4], [0]))
-        tags = gl.load(call.tensors.counter + MARKS + numbers, numbers < count, 0)
-        waiting = gl.where(tags == gl.program_id(0) + 1, numbers, count)
-        number = gl.min(waiting, 0)
-        while number < count:
-            block = common.block_at(call, number, call.sizes.heads, SPEC.block_m)
-            for offset in range(0, SPEC.block_m, 64):
-                round += 1
-                half = common.Block(block.batch, block.head, block.first + offset)
-                turn = _redo_rows(call, buffers, half, round, turn, SPEC)
-            number = gl.min(gl.where(waiting > number, waiting, count), 0)
+    sums = gl.sum(gl.sum(half.reshape([32, 4, out.shape[1] // 4]), 1), 1)  # as four short chains
+    rows = gl.arange(0, 32, sums.type.layout)
+    mark = call.tensors.query_marks + common.mark_place(block, call.sizes.heads, call.sizes.queries)
+    gl.store(mark + rows, common.nonfinite(sums).to(gl.int32), rows == 0)
 
 
 @gluon.jit
@@ -212,19 +130,18 @@ def forward_consumer(call, buffers, HALF: gl.constexpr, SPEC: gl.constexpr):
             _mark(call, block, out)
         round, turn = round + 1, turn + work.steps
         work, q_slot = await_work(buffers.kept, round)
-    if HALF == 0:
-        return round, turn
 
 
 @gluon.jit
-def _idle_role():
-    pass
+def attention_clear(counter):
+    """In a CUDA graph, a memset in its place would cost 3 µs more."""
+    gl.store(counter, 0)
 
 
 @gluon.jit
 def attention_forward(call, SPEC: gl.constexpr):
     buffers = allocate(call, SPEC)
-    round, turn = gl.warp_specialize(
+    gl.warp_specialize(
         [
             (forward_consumer, (call, buffers, 0, SPEC)),
             (forward_consumer, (call, buffers, 1, SPEC)),
@@ -233,10 +150,90 @@ def attention_forward(call, SPEC: gl.constexpr):
         worker_num_warps=[4, 4],
         worker_num_regs=SPEC.registers,
     )
-    # The second pass has a warp role of its own, since inside a consumer it makes the main loops spill.
-    if gl.load(call.tensors.counter + ANY_MARK) != 0:
-        gl.warp_specialize(
-            [(_idle_role, ()), (redo_role, (call, buffers, round, turn, SPEC)), (_idle_role, ())],
-            worker_num_warps=[4, 4],
-            worker_num_regs=SPEC.registers,
-        )
+
+
+# The second pass: one warpgroup, with plain loads, which spare the host three more TMA descriptors.
+@gluon.jit
+def _allocate_matrix(DTYPE: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+    MAIN: gl.constexpr = 128 if WIDTH == 192 else WIDTH
+    parts = (gl.allocate_shared_memory(DTYPE, [ROWS, MAIN], tile_layout(MAIN)),)
+    if WIDTH > MAIN:
+        parts += (gl.allocate_shared_memory(DTYPE, [ROWS, WIDTH - MAIN], tile_layout(WIDTH - MAIN)),)
+    return parts
+
+
+@gluon.jit
+def _load_part(tensor, strides, batch, head, first, length, matrix, PART: gl.constexpr, DIM: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    rows = first + gl.arange(0, STAGED_ROWS, gl.SliceLayout(1, layout))
+    columns = PART * matrix[0].shape[1] + gl.arange(0, matrix[PART].shape[1], gl.SliceLayout(0, layout))
+    return common.load_rows(tensor, strides, batch, head, rows, columns, length, DIM)
+
+
+@gluon.jit
+def _stage_q(call, q, block, SPEC: gl.constexpr):
+    source, strides, length = call.tensors.q, call.strides.q, call.sizes.queries
+    for row in gl.static_range(0, 64, STAGED_ROWS):
+        for part in gl.static_range(len(q)):
+            some = _load_part(source, strides, block.batch, block.head, block.first + row, length, q, part, SPEC.dim)
+            q[part].slice(row, STAGED_ROWS).store(some)
+
+
+@gluon.jit
+def _stage_kv(call, k, v, batch, head, first, SPEC: gl.constexpr):
+    """A value that is not finite becomes 0 and its key NaN, which the mask can hide as a score."""
+    tensors, strides, length = call.tensors, call.strides, call.sizes.keys
+    for row in gl.static_range(0, SPEC.block_n, STAGED_ROWS):
+        values = _load_part(tensors.v, strides.v, batch, head, first + row, length, v, 0, SPEC.value_dim)
+        bad = common.nonfinite_rows(values)[:, None]
+        v[0].slice(row, STAGED_ROWS).store(gl.where(bad, gl.zeros_like(values), values))
+        for part in gl.static_range(len(k)):
+            keys = _load_part(tensors.k, strides.k, batch, head, first + row, length, k, part, SPEC.dim)
+            k[part].slice(row, STAGED_ROWS).store(gl.where(bad, float("nan"), keys.to(gl.float32)).to(keys.dtype))
+        barrier()  # so that ptxas does not start every load at once, and spill
+
+
+@gluon.jit
+def _redo_rows(call, q, k, v, words, block, SPEC: gl.constexpr):
+    """The 64 rows from `block.first` on."""
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, wgmma_layout(SPEC.block_n))
+    mask, out = common.mask_number(call, block.batch, block.head), consumer.zeros(SPEC.value_width)
+    loop = common.mainloop(call, block, mask, SPEC)
+    row_max, row_sum = gl.full([64], softmax.LOWEST, gl.float32, BY_ROW), gl.zeros([64], gl.float32, BY_ROW)
+    _stage_q(call, q, block, SPEC)
+    for step in range(loop.steps):
+        first_key = common.step_start(call, loop, step, SPEC)
+        words.store(mask_words(call, mask, block.first, first_key, SPEC))
+        _stage_kv(call, k, v, block.batch, block.head // call.sizes.group, first_key, SPEC)
+        fence_async_shared()  # the tensor cores read what ordinary stores just wrote
+        barrier()
+
+        scores = common.apply_cap(call, warpgroup_mma_wait(0, deps=[consumer.start_gemm_nt(q, k)]), SPEC)
+        new_max, weights = _softmax_step(call, consumer.hide_from_rows(scores, words.slice(0, 2)), row_max)
+        decay = gl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * decay + gl.sum(weights, 1)
+        out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout), assert_trivial=True)[:, None]
+        out = warpgroup_mma(consumer.as_operand(weights.to(v[0].dtype), out), v[0], out)
+        barrier()  # every warp has read the tiles
+    _epilogue(call, block, out, row_max, row_sum, 0, SPEC)
+
+
+@gluon.jit
+def attention_forward_redo(call, SPEC: gl.constexpr):
+    """The programs take the marked blocks in turn. If there are none, they only read the marks."""
+    DTYPE: gl.constexpr = call.tensors.q.dtype.element_ty
+    q, k = _allocate_matrix(DTYPE, 64, SPEC.width), _allocate_matrix(DTYPE, SPEC.block_n, SPEC.width)
+    v = _allocate_matrix(DTYPE, SPEC.block_n, SPEC.value_width)
+    words = gl.allocate_shared_memory(gl.int32, [SPEC.block_m // common.WORD, SPEC.block_n], plain_layout(2))
+    pdl_wait(True)
+    pdl_launch_dependents(True)
+    count, programs = common.block_count(call), gl.num_programs(0)
+    for first in range(gl.program_id(0), count, programs * common.MARK_SCAN):
+        numbers = first + programs * gl.arange(0, common.MARK_SCAN, gl.BlockedLayout([1], [32], [4], [0]))
+        waiting = gl.where(gl.load(call.tensors.query_marks + numbers, numbers < count, 0) != 0, numbers, count)
+        number = gl.min(waiting, 0)
+        while number < count:
+            block = common.block_at(number, call.sizes.heads, call.sizes.blocks, SPEC.block_m)
+            for offset in range(0, SPEC.block_m, 64):
+                _redo_rows(call, q, k, v, words, common.Block(block.batch, block.head, block.first + offset), SPEC)
+            number = gl.min(gl.where(waiting > number, waiting, count), 0)

@@ -8,14 +8,15 @@ from triton.experimental import gluon
 
 from fusewright.attention.flash import config as shared
 from fusewright.attention.flash.api import Call
-from fusewright.attention.flash.entry import SHARED_FIELDS, Strides, Tensors, entry_point
+from fusewright.attention.flash.entry import SHARED_FIELDS, Sizes, Strides, Tensors, entry_point
 from fusewright.attention.flash.hopper import backward_d128, backward_d256, backward_dq, forward
 from fusewright.attention.flash.hopper.config import Config, Tiling
-from fusewright.attention.flash.steps import NO_DESCRIPTORS, Steps
+from fusewright.attention.flash.steps import NO_DESCRIPTORS, Steps, strides_of
 from fusewright.runtime.plan import Plan, Tma
 from fusewright.runtime.sizes import ceil_div
 
 REGISTERS = 240, 24  # for a thread of the two consumer warpgroups, and for one of the producer
+COUNTER_WORDS = 4  # so that each launch's counter is aligned alike
 UNUSED_STRIDE = 8  # for a dimension of one element, whose own stride may be anything
 BODIES = {
     "forward": forward.attention_forward,
@@ -63,41 +64,74 @@ def _descriptors(plan: Plan, tensors: Tensors, config: Config, tiling: Tiling) -
     return descs
 
 
-def build(plan: Plan, call: Call, config: Config) -> None:
-    steps = Steps(plan, call, config.width, config.value_width, config.kv_copies)
-    shape, is_fused = steps.shape, config.tilings[0].kernel == "fused"
+def _launch(
+    steps: Steps, config: Config, tiling: Tiling, tensors: Tensors, first_head: int, head_count: int
+) -> tuple[Sizes, Spec]:
+    """A persistent kernel, for that many KV heads."""
+    plan, shape, keeps_keys = steps.plan, steps.shape, tiling.keeps_keys
+    if not keeps_keys:
+        blocks = ceil_div(shape.queries, tiling.block_m)
+    elif tiling.stores:  # stored tiles are read whole, so they must be written whole
+        blocks = shared.blocks(shape.keys) * shared.TILE // tiling.block_n
+    else:
+        blocks = ceil_div(shape.keys, tiling.block_n)
+    section = config.stored_heads or shared.section(shape, keeps_keys, tiling.kernel == "fused")
+    sizes = steps.sizes(keeps_keys, first_head, head_count, blocks, section)
+    spec = Spec._make((*steps.spec, keeps_keys, REGISTERS, *tiling))
+    plan.launch(
+        entry,
+        (min(sizes.head_count * blocks, plan.target.num_sms),),
+        maxnreg=(2 * REGISTERS[0] + REGISTERS[1]) // 3,
+        tensors=tensors,
+        strides=Strides(),
+        **_descriptors(plan, tensors, config, tiling),
+        **sizes._asdict(),
+        SPEC=spec,
+        BODY=BODIES[tiling.kernel],
+    )
+    return sizes, spec
+
+
+def _forward(steps: Steps, config: Config) -> None:
+    plan, shape = steps.plan, steps.shape
+    count = shape.batch * shape.heads * shared.blocks(shape.queries)
+    counter = plan.empty((int(count > plan.target.num_sms),), torch.int32)
+    if count > plan.target.num_sms:
+        plan.launch(forward.attention_clear, (1,), num_warps=1, counter=counter)
+    tensors = steps.start()._replace(counter=counter, query_marks=plan.empty((count,), torch.int32))
+    sizes, spec = _launch(steps, config, config.tilings[0], tensors, 0, shape.batch * shape.kv_heads)
+    plan.launch(
+        entry,
+        (min(count, plan.target.num_sms),),
+        pdl=True,
+        tensors=tensors,
+        strides=strides_of(tensors),
+        **NO_DESCRIPTORS,
+        **sizes._asdict(),
+        SPEC=spec,
+        BODY=forward.attention_forward_redo,
+    )
+
+
+def _backward(steps: Steps, config: Config) -> None:
+    plan, shape, is_fused = steps.plan, steps.shape, config.tilings[0].kernel == "fused"
     # Heads go through the kernels in rounds, if their dS does not fit the workspace at once.
     kv_heads = shape.batch * shape.kv_heads
     round_heads = config.stored_heads or kv_heads
-    launches = ceil_div(kv_heads, round_heads) * len(config.tilings)
-    counter_words = 4 if shape.backward else 4 + steps.marks  # of each launch
-    tensors = given = steps.start(is_fused, launches * counter_words)
-    counter = iter(tensors.counter.split(counter_words) if launches > 1 else (tensors.counter,))
+    tensors = given = steps.start(is_fused, ceil_div(kv_heads, round_heads) * len(config.tilings) * COUNTER_WORDS)
+    counters = iter(tensors.counter.split(COUNTER_WORDS))
     if config.workspace_bytes:
-        tensors = tensors._replace(d_scores=plan.empty((1, config.workspace_bytes // 128, 1, 64), call.q.dtype))
+        tensors = tensors._replace(d_scores=plan.empty((1, config.workspace_bytes // 128, 1, 64), tensors.q.dtype))
     for first_head in range(0, kv_heads, round_heads):
         for tiling in config.tilings:
-            keeps_keys = tiling.keeps_keys
-            if not keeps_keys:
-                blocks = ceil_div(shape.queries, tiling.block_m)
-            elif tiling.stores:  # stored tiles are read whole, so they must be written whole
-                blocks = shared.blocks(shape.keys) * shared.TILE // tiling.block_n
-            else:
-                blocks = ceil_div(shape.keys, tiling.block_n)
-            section = config.stored_heads or shared.section(shape, keeps_keys, is_fused)
-            sizes = steps.sizes(keeps_keys, first_head, min(round_heads, kv_heads - first_head), blocks, section)
-            plan.launch(
-                entry,
-                (min(sizes.head_count * blocks, plan.target.num_sms),),
-                maxnreg=(2 * REGISTERS[0] + REGISTERS[1]) // 3,
-                tensors=steps.masked(tensors, keeps_keys, next(counter)),
-                strides=Strides(),
-                **_descriptors(plan, tensors, config, tiling),
-                **sizes._asdict(),
-                SPEC=Spec._make((*steps.spec, keeps_keys, REGISTERS, *tiling)),
-                BODY=BODIES[tiling.kernel],
-            )
+            own = tensors._replace(counter=next(counters))
+            _launch(steps, config, tiling, own, first_head, min(round_heads, kv_heads - first_head))
     if is_fused:
         converted = Tensors(dq=tensors.dq, dq_sums=tensors.dq_sums, query_marks=tensors.query_marks)
         steps.over_rows(backward_d128.attention_convert_dq, backward_d128.PIECE.value, converted, pdl=True)
     steps.finish(given)
+
+
+def build(plan: Plan, call: Call, config: Config) -> None:
+    steps = Steps(plan, call, config.width, config.value_width, config.kv_copies)
+    (_backward if steps.shape.backward else _forward)(steps, config)

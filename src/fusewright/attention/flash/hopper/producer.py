@@ -174,16 +174,26 @@ def _send_done(kept, round):
 
 @gluon.jit
 def _take_number(call):
-    return gl.num_programs(0) + gl.atomic_add(call.tensors.counter, 1, sem="relaxed")
+    """A launch with a program for each block leaves the counter alone, so the host need not clear it."""
+    number = gl.num_programs(0)
+    if number < common.block_count(call):
+        number += gl.atomic_add(call.tensors.counter, 1, sem="relaxed")
+    return number
+
+
+@gluon.jit
+def mask_words(call, mask, first_row, first_key, SPEC: gl.constexpr):
+    """A thread has one key."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [128 // SPEC.block_n, SPEC.block_n // 32], [1, 0])
+    keys = first_key + gl.arange(0, SPEC.block_n, gl.SliceLayout(0, layout))
+    first_rows = first_row + common.WORD * gl.arange(0, SPEC.block_m // common.WORD, gl.SliceLayout(1, layout))
+    return common.visible_words(common.hidden_ranges(call, mask, keys[None, :]), first_rows[:, None])
 
 
 @gluon.jit
 def write_words(call, buffers, turn, mask, first_row, first_key, SPEC: gl.constexpr):
-    """A thread has one key. The mask is read before the slot is free, which hides that latency."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [128 // SPEC.block_n, SPEC.block_n // 32], [1, 0])
-    keys = first_key + gl.arange(0, SPEC.block_n, gl.SliceLayout(0, layout))
-    first_rows = first_row + common.WORD * gl.arange(0, SPEC.block_m // common.WORD, gl.SliceLayout(1, layout))
-    words = common.visible_words(common.hidden_ranges(call, mask, keys[None, :]), first_rows[:, None])
+    """The mask is read before the slot is free, which hides that latency."""
+    words = mask_words(call, mask, first_row, first_key, SPEC)
     buffers.words.index(producer_acquire(buffers.first.pipeline, turn)).store(words)
 
 

@@ -42,5 +42,5 @@ def build(plan: Plan, call: Call, config: Config) -> None:
             blocks = shared.blocks(shape.queries, tiling.block_m)
         section = shared.section(shape, tiling.keeps_keys)
         sizes = steps.sizes(tiling.keeps_keys, 0, shape.batch * shape.kv_heads, blocks, section)
-        steps.launch(body, tiling, sizes.head_count * blocks, steps.masked(tensors, tiling.keeps_keys), sizes)
+        steps.launch(body, tiling, sizes.head_count * blocks, tensors, sizes)
     steps.finish(tensors)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fusewright.attention.flash import common
+from fusewright.attention.flash.entry import Spec
 from fusewright.device import softmax
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 
@@ -21,7 +22,7 @@ def padded_block(call, ROWS: tl.constexpr):
 
 @triton.jit
 def attention_delta(call, SPEC: tl.constexpr):
-    """Delta is dO · O, less the gradient of the LSE. Hopper's backward starts here too, and has its sums cleared."""
+    """Delta is dO · O, less the gradient of the LSE. It clears `sizes.blocks` words at `counter`, and any dQ sums."""
     block, queries = padded_block(call, SPEC.block_m), call.sizes.queries
     own, columns = block.first + tl.arange(0, SPEC.block_m), tl.arange(0, SPEC.value_width)
     pointers, inside = common.packed_pointers(
@@ -42,6 +43,9 @@ def attention_delta(call, SPEC: tl.constexpr):
     tl.store(call.tensors.delta + places, tl.where(blind, 0.0, delta))
     if call.tensors.dq_sums is not None:
         tl.store(call.tensors.dq_sums + places[:, None] * SPEC.width + tl.arange(0, SPEC.width)[None, :], 0.0)
+    for first in range(tl.program_id(0) * common.MARK_SCAN, call.sizes.blocks, tl.num_programs(0) * common.MARK_SCAN):
+        words = first + tl.arange(0, common.MARK_SCAN)
+        tl.store(call.tensors.counter + words, 0, words < call.sizes.blocks)
 
 
 @triton.jit
@@ -127,9 +131,8 @@ def _weigh(call, products, d_weights, hidden, places, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _redo_keys(call, number, SPEC: tl.constexpr):
+def _redo_keys(call, block, SPEC: tl.constexpr):
     kv_heads = call.sizes.heads // call.sizes.group
-    block = common.block_at(call, number, kv_heads, SPEC.block_n)
     keys = block.first + tl.arange(0, SPEC.block_n)
     k, v = common.load_kv(call, block.batch, block.head, keys, SPEC)
     dk, dv = tl.zeros([SPEC.block_n, SPEC.width], tl.float32), tl.zeros([SPEC.block_n, SPEC.value_width], tl.float32)
@@ -151,8 +154,7 @@ def _redo_keys(call, number, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _redo_queries(call, number, SPEC: tl.constexpr):
-    block = common.block_at(call, number, call.sizes.heads, SPEC.block_m)
+def _redo_queries(call, block, SPEC: tl.constexpr):
     mask = common.mask_number(call, block.batch, block.head)
     loop = common.mainloop(call, block, mask, SPEC)
     own = block.first + tl.arange(0, SPEC.block_m)
@@ -170,20 +172,32 @@ def _redo_queries(call, number, SPEC: tl.constexpr):
 
 
 @triton.jit
-def attention_redo(call, SPEC: tl.constexpr):
-    """The programs take the marked blocks in turn. If there are none, they only read the marks."""
-    pdl_wait(SPEC.pdl)
-    pdl_launch_dependents(SPEC.pdl)
-    PARTS: tl.constexpr = common.TILE // (SPEC.block_n if SPEC.keeps_keys else SPEC.block_m)
-    marks = call.tensors.key_marks if SPEC.keeps_keys else call.tensors.query_marks
-    count, programs = common.block_count(call), tl.num_programs(0)
+def _redo_marked(call, marks, heads, length, SPEC: tl.constexpr):
+    SIZE: tl.constexpr = SPEC.block_n if SPEC.keeps_keys else SPEC.block_m
+    PARTS: tl.constexpr = common.TILE // SIZE
+    blocks, programs = common.tile_count(length) * PARTS, tl.num_programs(0)
+    count = call.sizes.head_count * (1 if SPEC.keeps_keys else call.sizes.group) * blocks
     for first in range(tl.program_id(0), count, programs * common.MARK_SCAN):
         numbers = first + programs * tl.arange(0, common.MARK_SCAN)
         waiting = tl.where(tl.load(marks + numbers // PARTS, numbers < count, 0) != 0, numbers, count)
         number = tl.min(waiting, 0)
         while number < count:
+            block = common.block_at(number, heads, blocks, SIZE)
             if SPEC.keeps_keys:
-                _redo_keys(call, number, SPEC)
+                _redo_keys(call, block, SPEC)
             else:
-                _redo_queries(call, number, SPEC)
+                _redo_queries(call, block, SPEC)
             number = tl.min(tl.where(waiting > number, waiting, count), 0)
+
+
+@triton.jit
+def attention_redo(call, SPEC: tl.constexpr):
+    """The programs take the marked blocks in turn, of keys and then of queries. Mostly they only read the marks."""
+    pdl_wait(SPEC.pdl)
+    pdl_launch_dependents(SPEC.pdl)
+    _redo_marked(call, call.tensors.key_marks, call.sizes.heads // call.sizes.group, call.sizes.keys, SPEC)
+    TRANSPOSED: tl.constexpr = Spec(
+        SPEC.dim, SPEC.value_dim, SPEC.width, SPEC.value_width, SPEC.capped, SPEC.large_cap,
+        keeps_keys=False, block_m=SPEC.block_n, block_n=SPEC.block_m, pdl=SPEC.pdl,
+    )  # fmt: skip
+    _redo_marked(call, call.tensors.query_marks, call.sizes.heads, call.sizes.queries, TRANSPOSED)

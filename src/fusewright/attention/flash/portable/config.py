@@ -26,12 +26,12 @@ class Config(NamedTuple):
     kv_copies: int
 
 
-def redo_tilings(width: int, target: Target) -> tuple[Tiling, Tiling]:
+def redo_tiling(width: int, target: Target) -> Tiling:
     """For the blocks whose gradients are not finite. They are small, since the checks for NaN take registers."""
-    kept, streamed = (64, 32) if width <= 64 else (64, 16) if width <= 128 else (32, 16)
+    kept, streamed = (64, 16) if width <= 64 else (32, 16)
     if target.vendor == "interpreter":
         kept, streamed = 64, 128
-    return Tiling(True, streamed, kept, stages=1, warps=8), Tiling(False, kept, streamed, stages=1, warps=8)
+    return Tiling(True, streamed, kept, stages=1, warps=8)
 
 
 def for_shape(shape: Shape, target: Target) -> Config:
