@@ -91,6 +91,17 @@ def test_a_warm_plan_is_not_taken_for_tensors_that_differ(single_kernel_backend,
     assert any(result.requires_grad for result in moe.route(x.clone().requires_grad_(), 2))
 
 
+def test_a_result_that_is_not_wanted_is_scratch_in_that_call_only(single_kernel_backend, device):
+    calls, route = [], OPERATORS["moe_route"]
+    with mock.patch.object(Operator, "__call__", lambda _, call: calls.append(call) or route.run(call)):
+        moe.route(torch.randn(3, 8, device=device), 2)
+    expected = route.run(calls[0])
+    for wanted in 1, 1, 1, None, None, None, 1:
+        found = route(calls[0], wanted)
+        assert len(found) == (2 if route.takes_reference(device) else wanted or 2)
+        assert all(map(torch.equal, found, expected))
+
+
 def test_the_plans_that_have_waited_longest_go_first(monkeypatch):
     monkeypatch.setattr(operator, "MAX_PLANS", 8)
     OPERATORS["moe_route"].forget_plans()

@@ -75,10 +75,12 @@ def tensor(name: str, value: torch.Tensor | None, dtypes: Collection[torch.dtype
 
 
 def same_device(**named: torch.Tensor | None) -> None:
-    (first, wanted), *others = [(name, tensor.device) for name, tensor in named.items() if tensor is not None]
-    for name, device in others:
-        if device != wanted:
-            raise ValueError(f"{name} is on {device}; accepted: {wanted}, where {first} is")
+    first, wanted = "", None
+    for name, tensor in named.items():
+        if tensor is not None and tensor.device != wanted:
+            if first:
+                raise ValueError(f"{name} is on {tensor.device}; accepted: {wanted}, where {first} is")
+            first, wanted = name, tensor.device
 
 
 def option(name: str, value: object, accepted: Collection[object]) -> None:

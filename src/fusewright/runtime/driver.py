@@ -91,6 +91,7 @@ class Layout:
     def __init__(self, binary: Binary, names: Sequence[str], count: int) -> None:
         self.binary, types = binary, list(_types([binary.types[name] for name in names]))
         self.config_at = _TMA_BYTES * len(binary.boxes)
+        self.boxes = [(struct.pack(f"{len(box)}I", *box[::-1]), swizzle) for box, swizzle in binary.boxes]
         self.scalars = [place for place, name in enumerate(types) if name in _FORMATS]  # these three index the leaves
         self.descriptors = [place for place, name in enumerate(types) if name.startswith("tensordesc")]
         self.pointers = [place for place, name in enumerate(types) if name.startswith("*")]
@@ -129,7 +130,7 @@ class Function:
             _check(cuda.cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED, binary.shared_bytes))
 
     def new_block(self) -> tuple[Any, ...]:
-        """Its packed part, its words, the stream's word, where each descriptor lies, and what the driver is given."""
+        """Its bytes, its words, the stream's word, where each descriptor lies, and what the driver is given."""
         layout, cuda = self.layout, library()
         memory = (ctypes.c_char * (layout.size + _TMA_BYTES))()
         skipped = -ctypes.addressof(memory) % _TMA_BYTES
@@ -139,59 +140,58 @@ class Function:
         launch = functools.partial(cuda.cuLaunchKernelEx, c_void_p(start + layout.config_at), self._handle, table, None)
         replace = places and cuda.cuTensorMapReplaceAddress
         stream_word = (layout.config_at + _STREAM_AT) // 8
-        return view[: 8 * layout.first_pointer], view.cast("Q"), stream_word, places, replace, launch
+        return view, view.cast("Q"), stream_word, places, replace, launch
 
 
-def _encode(where: c_void_p, tma: tuple[Any, ...], address: int, index: int) -> None:
-    """The driver lists dimensions from the innermost, and takes strides in bytes for all but that one."""
-    dtype, shape, strides, box, swizzle = tma
-    itemsize, wide, narrow = dtype.itemsize, f"{len(box)}Q", f"{len(box)}I"
-    arguments = (
-        where,
-        0 if itemsize == 1 else _TMA_TYPES[dtype],
-        len(box),
-        c_void_p(address),
-        struct.pack(wide, *shape[::-1]),
-        struct.pack(wide, *[itemsize * stride for stride in strides[-2::-1]], 0),
-        struct.pack(narrow, *box[::-1]),
-        _UNIT_STEPS,
-        0,
-        swizzle,
-        _L2_PROMOTION_128,
-        0,
-    )
+@functools.lru_cache(maxsize=256)
+def _encoding(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """The driver lists dimensions from the innermost, and takes strides in bytes for all but that one.
+
+    The last item is whether the tensor spans under 128 KiB.
+    """
+    itemsize, words = dtype.itemsize, f"{len(shape)}Q"
+    steps = struct.pack(words, *[itemsize * stride for stride in strides[-2::-1]], 0)
+    is_small = itemsize * (sum(map(operator.mul, shape, strides)) - sum(strides)) + 1 < 128 * 1024
+    return 0 if itemsize == 1 else _TMA_TYPES[dtype], len(shape), struct.pack(words, *shape[::-1]), steps, is_small
+
+
+def _encode(where: c_void_p, address: c_void_p, encoding: tuple[Any, ...], box: tuple[bytes, int], index: int) -> None:
+    (dtype, rank, shape, strides, is_small), (sides, swizzle) = encoding, box
+    arguments = where, dtype, rank, address, shape, strides, sides, _UNIT_STEPS, 0, swizzle, _L2_PROMOTION_128, 0
     if status := (encode := library().cuTensorMapEncodeTiled)(*arguments):
         _again(status, index, encode, *arguments)
     # As CUTLASS and Triton do: up to 13.1 the driver sets a bit that is wrong for a tensor of under 128 KiB.
-    if itemsize * (sum(map(operator.mul, shape, strides)) - sum(strides)) + 1 < 128 * 1024 and _version() <= 13010:
+    if is_small and _version() <= 13010:
         c_uint32.from_address((where.value or 0) + 8).value &= ~(1 << 21)
 
 
 class Launcher:
     """One launch of a plan. Its descriptors are encoded in the first call, which brings real addresses."""
 
-    __slots__ = "_descriptors", "_function", "_packed", "_pointers", "_unencoded"
+    __slots__ = "_descriptors", "_function", "_packed", "_pointers", "_sources"
 
     def __init__(self, function: Function, grid: tuple[int, ...], leaves: Sequence[Any], plan: Plan) -> None:
         layout, starts = function.layout, plan.starts
         values, self._function = [leaves[place] for place in layout.scalars], function
-        pointers, descriptors, unencoded = [], [], []
+        pointers, sources, descriptors = [], [], []
         for word, place in enumerate(layout.pointers, layout.first_pointer):
-            buffer = leaves[place] // SPAN - 1  # an empty tensor takes the last address, which is 0
-            pointers.append((word, buffer, leaves[place] and leaves[place] - starts[buffer]))
-        for number, (box, swizzle) in enumerate(layout.binary.boxes):
-            tma = leaves[layout.descriptors[number]]
-            values += *tma.shape, *tma.strides
-            descriptors.append(plan.locate(tma.tensor))
-            unencoded.append((tma.tensor.dtype, tuple(tma.shape), tuple(tma.strides), box, swizzle))
+            if address := leaves[place]:  # an empty tensor's stays 0
+                buffer = address // SPAN - 1
+                pointers.append((word, buffer, address - starts[buffer]))
+        for number, place in enumerate(layout.descriptors):
+            tma = leaves[place]
+            values += tma.shape + tma.strides
+            sources.append(tma.buffer)
+            descriptors.append((number, tma.offset, _encoding(tma.tensor.dtype, tma.shape, tma.strides)))
         config = *(*grid, 1, 1)[:3], layout.binary.threads, 1, 1, layout.binary.shared_bytes, 0, *function.attributes
         try:
             packed = layout.values.pack(*config, *values)
         except OverflowError:  # too large a float becomes infinity
             packed = layout.values.pack(*config, *[ctypes.c_float(x).value if type(x) is float else x for x in values])
-        self._packed: tuple[bytes, list[int] | None] = bytes(layout.config_at) + packed, None  # with their addresses
-        self._unencoded = tuple(unencoded)
+        packed = (bytes(layout.config_at) + packed).ljust(layout.size, b"\0")
+        self._packed: tuple[bytes, Any] = packed, None  # with the addresses of its descriptors' buffers
         self._pointers, self._descriptors = tuple(pointers), tuple(descriptors)
+        self._sources = operator.itemgetter(*sources, -1)  # the null makes a tuple of even one source
 
     def run(self, buffers: list[Any], addresses: list[int], stream: int) -> None:
         function = self._function
@@ -201,16 +201,15 @@ class Launcher:
             block = function.new_block()
         packed, words, stream_word, places, replace_address, launch = block
         packed[:], encoded = self._packed
-        if places and (wanted := [addresses[buffer] + offset for buffer, offset in self._descriptors]) != encoded:
-            if encoded is None:
-                for (where, _), tma, address in zip(places, self._unencoded, wanted, strict=True):
-                    _encode(where, tma, address, function.index)
-            else:
-                for number, (where, argument) in enumerate(places):
-                    if wanted[number] != encoded[number]:
-                        argument.value = wanted[number]
-                        if status := replace_address(where, argument):
-                            _again(status, function.index, replace_address, where, argument)
+        if places and (wanted := self._sources(addresses)) != encoded:
+            for number, offset, encoding in self._descriptors:
+                if not encoded or wanted[number] != encoded[number]:
+                    where, address = places[number]
+                    address.value = wanted[number] + offset
+                    if not encoded:
+                        _encode(where, address, encoding, function.layout.boxes[number], function.index)
+                    elif status := replace_address(where, address):
+                        _again(status, function.index, replace_address, where, address)
             self._packed = packed.tobytes(), wanted
         for word, buffer, offset in self._pointers:
             words[word] = addresses[buffer] + offset
@@ -220,12 +219,11 @@ class Launcher:
         function.idle.append(block)
 
 
+def _clear(buffer: int, offset: int, nbytes: int, index: int, _: Any, addresses: list[int], stream: int) -> None:
+    arguments = c_void_p(addresses[buffer] + offset), 0, c_size_t(nbytes), c_void_p(stream)
+    if status := (clear := library().cuMemsetD8Async)(*arguments):
+        _again(status, index, clear, *arguments)
+
+
 def memset(buffer: int, offset: int, nbytes: int, index: int) -> Step:
-    clear, size = library().cuMemsetD8Async, c_size_t(nbytes)
-
-    def run(buffers: list[Any], addresses: list[int], stream: int) -> None:
-        arguments = c_void_p(addresses[buffer] + offset), 0, size, c_void_p(stream)
-        if status := clear(*arguments):
-            _again(status, index, clear, *arguments)
-
-    return run
+    return functools.partial(_clear, buffer, offset, nbytes, index)

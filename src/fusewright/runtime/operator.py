@@ -6,7 +6,6 @@ import math
 import typing
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from operator import or_
 from typing import Annotated, Any, Generic, TypeVar
 
 import torch
@@ -34,9 +33,11 @@ _forced_variable, _check_variable = map(internals.raw_variable, ("FUSEWRIGHT_BAC
 _address, _clock = Tensor.data_ptr, itertools.count(1)
 
 
-def _holds_its_values(t: Any) -> bool:
-    """Not so a subclass, a lazy negation, or a meta or zero tensor."""
-    return type(t) in _PLAIN_TYPES and not t.is_neg() and (t.data_ptr() != 0 or t.numel() == 0)
+def _first(tensors: Sequence[Any]) -> Any:
+    for t in tensors:
+        if t is not None:
+            return t
+    return None
 
 
 @dataclass(slots=True)
@@ -87,12 +88,13 @@ class Operator(Generic[Call]):
         self._outputs, self._reference, self._check_indices, self._guard = outputs, reference, check_indices, guard
         self.label: Callable[[Call], str] = (lambda _: label) if isinstance(label, str) else label
         self._entries: dict[Hashable, _Entry] = {}
-        self._recent: dict[Hashable, list[tuple[Callable[..., bool], _Entry]]] = {}
+        self._recent: dict[Hashable, list[tuple[list[bool], Callable[..., bool], _Entry]]] = {}
 
         hints = typing.get_type_hints(call, include_extras=True)
         self.tensor_names = tuple(itertools.takewhile(lambda field: hints[field] in _TENSOR_TYPES, hints))
         self._count, self._has_lists = len(self.tensor_names), list[Tensor] in hints.values()
         self._conversions = [_CONVERSIONS.get(hint) for hint in hints.values()][self._count :]
+        self._option_types = tuple(hints.values())[self._count :]
         self._required = [field for field, hint in hints.items() if hint is Tensor]
         self._mutated = [self.tensor_names.index(field) for field in mutates]
         marks = {field: f"({letter}!)" for field, letter in zip(mutates, "abcdefgh", strict=False)}
@@ -130,32 +132,41 @@ class Operator(Generic[Call]):
             tensors = [[next(rest) for _ in f] if isinstance(f, list) else next(rest) for f in call[: self._count]]
         return self._call._make((*tensors, *call[self._count :]))
 
-    def __call__(self, call: Call) -> Sequence[Tensor]:
-        """Skips PyTorch's dispatcher where that would only hand these arguments to `run`."""
-        if is_compiling() or is_observed() or may_have_tangents():
+    def __call__(self, call: Call, wanted: int | None = None) -> Sequence[Tensor]:
+        """Skips PyTorch's dispatcher where that would only hand these arguments to `run`.
+
+        If only the first `wanted` results will be read, the others may be scratch, which saves their allocations.
+        """
+        if is_compiling() or is_observed() or may_have_tangents() or dry_run.state.current:
             return self._through_dispatcher(call)
         given = self.tensors(call) if self._has_lists else call[: self._count]
-        tensors = [t for t in given if t is not None]
-        if not tensors or type(first := tensors[0]) not in _PLAIN_TYPES or has_mode(first) or dry_run.state.current:
+        first = call[0] if type(call[0]) is Tensor else _first(given)
+        if type(first) not in _PLAIN_TYPES or has_mode(first):
             return self._through_dispatcher(call)
 
         # The quick way to a plan: a sketch of the call picks a few recent ones, and C++ compares the tensors.
-        tracking, settings = torch.is_grad_enabled(), (backends.state.forced, _forced_variable(), is_triton_hooked())
-        sketch = settings, tracking, first.shape, call[self._count :], *map(type, given)
-        for matches, entry in self._recent.get(sketch, ()):
-            if matches(*tensors):
-                addresses = [*map(_address, tensors)]
-                if not functools.reduce(or_, addresses) & 15:
-                    return self._serve(entry, call, tensors, addresses)
+        tracking, forced, rest = torch.is_grad_enabled(), backends.state.forced, call[self._count :]
+        sketch = forced, _forced_variable(), is_triton_hooked(), tracking, wanted, first.shape, rest, *map(type, given)
+        for present, matches, entry in self._recent.get(sketch, ()):
+            tensors = [*itertools.compress(given, present)]
+            if matches(*tensors) and math.gcd(16, *(addresses := [*map(_address, tensors)])) == 16:
+                return self._serve(entry, call, tensors, addresses)
 
-        if not all(map(_holds_its_values, tensors)) or any([getattr(call, name) is None for name in self._required]):
-            return self._through_dispatcher(call)
-        if tracking and any(t.requires_grad for t in tensors):
+        tensors, is_tracked = [t for t in given if t is not None], False
+        for t in tensors:  # a subclass, a lazy negation, or a meta or zero tensor does not hold its values
+            if type(t) not in _PLAIN_TYPES or t.is_neg() or (t.data_ptr() == 0 and t.numel()):
+                return self._through_dispatcher(call)
+            is_tracked = is_tracked or (tracking and t.requires_grad)
+        for name in self._required:
+            if getattr(call, name) is None:
+                return self._through_dispatcher(call)
+        if is_tracked:
             return self._gradients.apply(call, given) if self._gradients else self._through_dispatcher(call)
-        entry, addresses = self._find(call, given)
-        if entry.used and not functools.reduce(or_, addresses) & 15 and len(set(map(id, tensors))) == len(tensors):
+        entry, addresses = self._find(call, given, wanted)
+        if entry.used and math.gcd(16, *addresses) == 16 and len(set(map(id, tensors))) == len(tensors):
             if matcher := internals.matcher(tensors):
-                self._recent[sketch] = [(matcher, entry), *self._recent.get(sketch, ())][:MAX_RECENT]
+                recent = [t is not None for t in given], matcher, entry
+                self._recent[sketch] = [recent, *self._recent.get(sketch, ())][:MAX_RECENT]
         return self._serve(entry, call, tensors, addresses)
 
     def _through_dispatcher(self, call: Call) -> Sequence[Tensor]:
@@ -180,9 +191,9 @@ class Operator(Generic[Call]):
         entry, addresses = self._find(call, given)
         return self._serve(entry, call, [t for t in given if t is not None], addresses)
 
-    def _find(self, call: Call, given: Sequence[Any]) -> tuple[_Entry, list[int]]:
+    def _find(self, call: Call, given: Sequence[Any], wanted: int | None = None) -> tuple[_Entry, list[int]]:
         """The entry, and the tensors' addresses. Its key holds all that a plan or a compiled kernel may depend on."""
-        key: list[Any] = [backends.forced(), is_triton_hooked(), call[self._count :]]
+        key: list[Any] = [backends.state.forced, _forced_variable(), is_triton_hooked(), wanted, call[self._count :]]
         addresses = []
         for t in given:
             if t is None:
@@ -195,7 +206,12 @@ class Operator(Generic[Call]):
         if len(self._entries) >= MAX_PLANS:
             newest_last = sorted(self._entries.copy().items(), key=lambda item: item[1].used)
             self._entries, self._recent = dict(newest_last[math.ceil(MAX_PLANS / 4) :]), {}
-        dispatch, program = self._plan(call, self._outputs(call), None, lambda plan: _program_class()(plan))
+
+        def read(plan: Plan) -> Any:
+            plan.returned = wanted or plan.returned
+            return _program_class()(plan)
+
+        dispatch, program = self._plan(call, self._outputs(call), None, read)
         entry = self._entries[frozen] = _Entry(dispatch, program, self._guard and self._guard(call))
         return entry, addresses
 
@@ -221,33 +237,30 @@ class Operator(Generic[Call]):
     def forget_plans(self) -> None:
         self._entries, self._recent = {}, {}
 
-    def _device(self, call: Call) -> torch.device:
-        return next(t.device for t in self.tensors(call) if t is not None)
-
     def _plan(
         self, call: Call, outputs: Sequence[Output], target: targets.Target | None, read: Callable[[Plan], Any]
     ) -> tuple[backends.Dispatch, Any]:
         """How the first backend that can serve the call does so, and what `read` makes of its plan."""
-        label, device, tensors = self.label(call), self._device(call), self.tensors(call)
+        label, tensors = self.label(call), self.tensors(call)
+        device = _first(tensors).device
         if (target := backends.target_for(label, device, target)) is None:
             return backends.Dispatch(label, "reference", "reference"), None
-        options = zip(self._conversions, call[self._count :], strict=True)
-        call = self._call._make(
-            (*call[: self._count], *[convert(each) if convert else each for convert, each in options])
-        )
+        if tuple(map(type, call[self._count :])) != self._option_types:
+            options = zip(self._conversions, call[self._count :], strict=True)
+            call = self._call._make((*call[: self._count], *[to(each) if to else each for to, each in options]))
 
         def attempt(name: str, module: Any) -> tuple[backends.Dispatch, Any]:
             plan = Plan(tensors, outputs, target, device)
             described = self.with_tensors(call, plan.inputs)
             config = module.choose(described, target)
             module.build(plan, described, config)
-            kernels = "+".join(dict.fromkeys(launch.name for launch in plan.launches))
+            kernels = "+".join({launch.name: None for launch in plan.launches})
             return backends.Dispatch(label, name, kernels, config), read(plan)
 
         return backends.first_to_serve(label, self.package, call, target, attempt)
 
     def _new_results(self, call: Call, zeroed: bool = False) -> list[Tensor]:
-        like = next(t for t in self.tensors(call) if t is not None)
+        like = _first(self.tensors(call))
         return [
             (like.new_zeros if zeroed else like.new_empty)(shape, dtype=dtype) for shape, dtype in self._outputs(call)
         ]

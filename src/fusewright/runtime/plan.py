@@ -31,10 +31,12 @@ class Tma:
     """A kernel's argument: a TMA descriptor of a described tensor, for copies of `box`."""
 
     tensor: Tensor
-    shape: Sequence[int]
-    strides: Sequence[int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    buffer: int  # this and the next are as `Plan.locate` gives them
+    offset: int
 
 
 class Launch(NamedTuple):
@@ -81,11 +83,12 @@ def _nothing(dtype: torch.dtype) -> Tensor:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
+    strides: tuple[int, ...] = ()
+    step = 1
+    for size in shape[::-1]:
+        strides = (step,) + strides
         step *= size or 1
-    return tuple(reversed(strides))
+    return strides
 
 
 class Plan:
@@ -99,6 +102,7 @@ class Plan:
     ) -> None:
         self.target, self.device = target, device
         self.steps: list[Launch | Memset | Torch] = []
+        self.launches: list[Launch] = []  # those of the steps
         self.buffers: list[Tensor] = []
         self.starts: list[int] = []  # the address of each buffer
         self.inputs = [
@@ -106,6 +110,7 @@ class Plan:
         ]
         self.first_output = len(self.buffers)
         self.outputs = [self._describe(shape, dense_strides(shape), dtype, 0) for shape, dtype in outputs]
+        self.returned = len(outputs)  # the outputs after so many are scratch
 
     def _describe(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, misaligned: int) -> Tensor:
         start = (len(self.buffers) + 1) * SPAN + misaligned
@@ -161,7 +166,8 @@ class Plan:
         swizzle: int = 128,
     ) -> Tma:
         """`shape` and `strides` (in elements) replace the tensor's own. `swizzle` is in bytes, or 0 for none."""
-        return Tma(tensor, shape or tensor.shape, strides or tensor.stride(), tuple(box), swizzle)
+        shape, strides = tuple(shape or tensor.shape), tuple(strides or tensor.stride())
+        return Tma(tensor, shape, strides, tuple(box), swizzle, *self.locate(tensor))
 
     def launch(
         self,
@@ -180,18 +186,15 @@ class Plan:
         An empty grid launches nothing.
         """
         names = parameters(kernel.fn)
-        if arguments.keys() != names.keys():
+        if not len(ordered := names | arguments) == len(names) == len(arguments):
             raise TypeError(f"{kernel.fn.__name__} lacks or does not take {sorted(arguments.keys() ^ names.keys())}")
         options: dict[str, Any] = {"num_warps": num_warps, "enable_fp_fusion": True}
         for name, value in ("num_stages", num_stages), ("maxnreg", maxnreg), ("launch_pdl", pdl):
             if value:  # AMD's compiler knows neither of the last two
                 options[name] = value
         if math.prod(grid) > 0:
-            self.steps.append(Launch(kernel, grid, names | arguments, options))
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [step for step in self.steps if type(step) is Launch]
+            self.steps.append(launch := Launch(kernel, grid, ordered, options))
+            self.launches.append(launch)
 
     def torch(self, function: Callable[..., object], *arguments: Any) -> None:
         """A step in PyTorch, such as a copy or cuBLAS. It gets real tensors for descriptions, and writes to them."""

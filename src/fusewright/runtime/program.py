@@ -85,22 +85,18 @@ class Program:
     def _arrange(self, plan: Plan, steps: list[tuple[Step, Iterable[int]]], in_torch: set[int]) -> None:
         """Decides when each buffer is allocated and freed. After the plan's come the shared scratch, and a null."""
         shared, shared_bytes = len(plan.buffers), 0
-        self._results = slice(plan.first_output, plan.first_output + len(plan.outputs))
+        self._results = slice(plan.first_output, plan.first_output + plan.returned)
         self._zeros = (0,) * (shared + 2 - plan.first_output)
         stages: list[list[Any]] = [[(), step, ()] for step, _ in steps]  # allocations, a step, and what it frees
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        for place, (_, used) in enumerate(steps):
-            for number in used:
-                first.setdefault(number, place)
-                last[number] = place
+        uses = [(number, place) for place, (_, used) in enumerate(steps) for number in used]
+        first, last = dict(reversed(uses)), dict(uses)
         for number in range(plan.first_output, shared):
             buffer, is_scratch = plan.buffers[number], number >= self._results.stop
             if is_scratch and number not in first:
                 continue
-            if is_scratch and buffer.nbytes < MAX_SHARED_SCRATCH_BYTES and number not in in_torch:
+            if is_scratch and (nbytes := buffer.nbytes) < MAX_SHARED_SCRATCH_BYTES and number not in in_torch:
                 self._shared_at[number] = shared_bytes
-                shared_bytes += ceil_div(buffer.nbytes, ALIGNMENT) * ALIGNMENT
+                shared_bytes += ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
                 continue
             stages[first.get(number, -1)][0] += ((number, tuple(buffer.shape), buffer.stride(), buffer.dtype, ()),)
             if is_scratch:

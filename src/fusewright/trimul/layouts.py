@@ -34,33 +34,34 @@ class Layout:
     projections: dict[str, tuple[str, ...]]  # for each linear layer, the fields of `Weights` that are stacked in it
     direction: Callable[[nn.Module], object]
 
+    def places(self) -> list[tuple[str, int, int, int]]:
+        """For each part: its name, where in `Weights` its first weight and bias go, and how many are stacked in it."""
+        firsts = [(name, fields[0], f"{fields[0]}_bias", len(fields)) for name, fields in self.projections.items()]
+        firsts += (self.norms[0], "norm_weight", "norm_bias", 1), (self.norms[1], "out_norm_weight", "out_norm_bias", 1)
+        return [(name, _PLACES[weight], _PLACES[bias], count) for name, weight, bias, count in firsts]
+
     @property
     def children(self) -> set[str]:
         return {*self.norms, *self.projections}
 
     def read(self, module: Any) -> Weights:
         """The module's parameters, or views of them. This runs in every call, so it avoids `Module.__getattr__`."""
-        parts, found = module._modules, [None] * (2 * MATRICES)
-        for name, fields in self.projections.items():
-            weight, bias = _parameters(parts[name])
-            if len(fields) == 1:
-                place = _PLACES[fields[0]]
-                found[place], found[MATRICES + place] = weight, bias
+        parts, found = module._modules, [None] * len(_PLACES)
+        for name, place, bias_place, count in _PARTS[self.name]:
+            own = parts[name]._parameters
+            if "weight" not in own or "bias" not in own:  # a parametrization, or FSDP, may have put attributes there
+                own = {"weight": parts[name].weight, "bias": parts[name].bias}
+            if count == 1:
+                found[place], found[bias_place] = own["weight"], own["bias"]
                 continue
-            for first, stack in (0, weight), (MATRICES, bias):
+            for first, stack in (0, own["weight"]), (MATRICES, own["bias"]):
                 if stack is not None:
-                    for field, view in zip(fields, stack.tensor_split(len(fields)), strict=True):
+                    for field, view in zip(self.projections[name], stack.tensor_split(count), strict=True):
                         found[first + _PLACES[field]] = view
-        return Weights(*found, *_parameters(parts[self.norms[0]]), *_parameters(parts[self.norms[1]]))  # type: ignore[call-arg, arg-type]
+        return Weights(*found)  # type: ignore[arg-type]
 
     def eps(self, module: Any) -> tuple[float, float]:
         return module._modules[self.norms[0]].eps, module._modules[self.norms[1]].eps
-
-
-def _parameters(part: Any) -> tuple[Any, Any]:
-    """A parametrization, or a wrapper such as FSDP, may have put attributes in their place."""
-    own = part._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (part.weight, part.bias)
 
 
 def _flag(module: nn.Module) -> str | None:
@@ -102,6 +103,7 @@ LAYOUTS = (
         _flow,
     ),
 )
+_PARTS = {layout.name: layout.places() for layout in LAYOUTS}
 
 
 @dataclass(frozen=True)
@@ -147,22 +149,21 @@ def check_own_forward(name: str, part: Any) -> None:
         raise ValueError(f"{name} is a {type(part).__name__}, whose forward computes something of its own")
 
 
-def _is_norm(part: Any) -> bool:
-    if isinstance(part, nn.LayerNorm):
-        return True
+def _is_like_norm(part: Any) -> bool:
+    """Whether a module of another class stands for a LayerNorm."""
     has_parameters = all([key in part._parameters or hasattr(part, key) for key in ("weight", "bias")])
     return "LayerNorm" in type(part).__name__ and has_parameters and hasattr(part, "eps")
 
 
 def check_parts(module: Any, layout: Layout) -> None:
     """Cheap enough for every call: an adapter or a hook may come at any time."""
-    parts, norms = module._modules, layout.norms
-    for name in (*norms, *layout.projections):
-        part = parts[name]
-        if not is_plain(part):
-            raise ValueError(f"{name} {_HOOKED}")
-        if not (_is_norm(part) if name in norms else isinstance(part, nn.Linear)):
-            raise ValueError(f"{name} is a {type(part).__name__}, not a {'LayerNorm' if name in norms else 'Linear'}")
+    parts = module._modules
+    for names, kind in (layout.norms, nn.LayerNorm), (layout.projections, nn.Linear):
+        for name in names:
+            if not is_plain(part := parts[name]):
+                raise ValueError(f"{name} {_HOOKED}")
+            if not (isinstance(part, kind) or (kind is nn.LayerNorm and _is_like_norm(part))):
+                raise ValueError(f"{name} is a {type(part).__name__}, not a {kind.__name__}")
 
 
 def _check_whole(module: nn.Module, layout: Layout) -> tuple[str, ...]:

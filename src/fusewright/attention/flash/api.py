@@ -69,14 +69,17 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _check(call: Call) -> None:
     q, k, v, sinks, bounds = call.q, call.k, call.v, call.sinks, call.bounds
-    check_tensors(q, k, v)
-    checks.dtype("q", q, _DTYPES)
-    checks.dtype("k", k, (q.dtype,))
-    checks.dtype("v", v, (q.dtype,))
-    (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
-    checks.integer("the number of queries", queries, 0, MAX_TOKENS)
-    checks.integer("the number of keys", keys, 0, MAX_TOKENS)
-    checks.integer("the number of q's heads", heads, 1)
+    q_shape, v_shape = q.shape, v.shape
+    if not (len(q_shape) == len(v_shape) == 4 and k.shape == (*v_shape[:3], q_shape[3]) and q_shape[0] == v_shape[0]):
+        check_tensors(q, k, v)
+    if not (q.dtype in _DTYPES and q.dtype == k.dtype == v.dtype):
+        for name, tensor, accepted in ("q", q, _DTYPES), ("k", k, (q.dtype,)), ("v", v, (q.dtype,)):
+            checks.dtype(name, tensor, accepted)
+    (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = q_shape, v_shape
+    if queries > MAX_TOKENS or keys > MAX_TOKENS or heads == 0:
+        checks.integer("the number of queries", queries, 0, MAX_TOKENS)
+        checks.integer("the number of keys", keys, 0, MAX_TOKENS)
+        checks.integer("the number of q's heads", heads, 1)
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads; accepted: a divisor of q's {heads}")
     for name, size in ("q", dim), ("v", value_dim):
@@ -201,14 +204,10 @@ def attention(
         checks.instance("mask", mask, IntervalMask, "an IntervalMask or None")
         checks.option("the number of the mask's queries", mask.seqlen_q, (q.shape[1],))
         bounds, by_query, by_key = mask.bounds, mask.by_query, mask.by_key
-    call = Attention(
-        q=q, k=k, v=v, sinks=sinks, bounds=bounds, by_query=by_query, by_key=by_key,
-        causal=bool(causal) or (mask is not None and mask.causal),
-        sm_scale=float(sm_scale), soft_cap=float(soft_cap or 0), deterministic=bool(deterministic),
-    )  # fmt: skip
+    options = bool(causal) or (mask is not None and mask.causal), float(sm_scale), float(soft_cap or 0)
+    call = Attention(q, k, v, sinks, bounds, by_query, by_key, *options, bool(deterministic))
     if causal and mask is not None and not mask.causal:
         _check(call)  # before the mask's kernels are launched
         mask = mask.with_causal()
         call = call._replace(bounds=mask.bounds, by_query=mask.by_query, by_key=mask.by_key)
-    out, lse = FORWARD(call)
-    return (out, lse) if return_lse else out
+    return tuple(FORWARD(call)) if return_lse else FORWARD(call, 1)[0]

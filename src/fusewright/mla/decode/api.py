@@ -242,13 +242,13 @@ def decode(
         A query that sees no key gives 0 and −inf. A length, start or page outside its tensor raises on the CPU, and
         gives NaN for that request on a GPU (FUSEWRIGHT_CHECK=1 raises there too).
     """
-    checks.optional_tensors(page_table=page_table, starts=starts)
+    if starts is not None or not (page_table is None or isinstance(page_table, Tensor)):
+        checks.optional_tensors(page_table=page_table, starts=starts)
     sm_scale, q_scale = _checked_scales(cache, sm_scale, q_scale, soft_cap, num_splits)
-    call = Decode(
-        q=q, q_scale=q_scale, sm_scale=sm_scale, soft_cap=soft_cap or 0.0, causal=bool(causal),
-        data=cache.data, rope=cache.rope, scale=cache.scale, format=cache.format, latent_dim=cache.latent_dim,
-        table=page_table, lengths=lengths, starts=starts, qo_indptr=None, last_page_lengths=None,
-        return_lse=bool(return_lse), batch_invariant=bool(batch_invariant), num_splits=num_splits or 0, max_seqlen_q=0,
+    call = Decode(  # keywords would double the time that this takes
+        q, cache.data, cache.rope, cache.scale, q_scale, page_table, lengths, starts, None, None,
+        cache.format, cache.latent_dim, sm_scale, soft_cap or 0.0,
+        bool(causal), bool(return_lse), bool(batch_invariant), num_splits or 0, 0,
     )  # fmt: skip
     return tuple(_decode(call)) if return_lse else _decode(call)[0]
 

@@ -247,15 +247,14 @@ def _call_linear(
     if bias is not None:
         _check_frozen(bias=bias)
     x, shape = autocast.cast(x), weight.shape
-    return _linear(LinearCall(
-        x=x, expert_ids=ids, expert_map=expert_map, codes=weight.codes, factors=weight.factors, bias=bias,
-        rows=shape[-2], columns=shape[-1], transposed=False, dtype=x.dtype,
-    ))[0]  # fmt: skip
+    call = LinearCall(x, ids, expert_map, weight.codes, weight.factors, bias, shape[-2], shape[-1], False, x.dtype)
+    return _linear(call)[0]
 
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """x [..., K] times the transpose of `weight` [N, K], plus `bias` [N]. Returns [..., N]."""
-    checks.tensors(x=x)
+    if not isinstance(x, Tensor):
+        checks.tensors(x=x)
     check_weight("weight", weight, "N", "K")
     return _call_linear(x, weight, None, bias, None)
 
@@ -294,12 +293,9 @@ def _call_mlp(
     check_mlp_weights(gate, up, down)
     if gate_bias is not None or up_bias is not None or down_bias is not None:
         _check_frozen(gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias)
-    return _mlp(MlpCall(
-        x=autocast.cast(x), expert_ids=ids, weights=weights, expert_map=expert_map,
-        gate_codes=gate.codes, gate_factors=gate.factors, gate_bias=gate_bias,
-        up_codes=up.codes, up_factors=up.factors, up_bias=up_bias,
-        down_codes=down.codes, down_factors=down.factors, down_bias=down_bias,
-        hidden=gate.shape[2], inner=gate.shape[1], activation=activation,
+    return _mlp(MlpCall(  # keywords would double the time that this takes
+        autocast.cast(x), ids, weights, expert_map, gate.codes, gate.factors, gate_bias, up.codes, up.factors, up_bias,
+        down.codes, down.factors, down_bias, gate.shape[2], gate.shape[1], activation,
     ))[0]  # fmt: skip
 
 
@@ -337,5 +333,6 @@ def experts(
     Returns:
         [T, H].
     """
-    checks.tensors(weights=weights)
+    if not isinstance(weights, Tensor):
+        checks.tensors(weights=weights)
     return _call_mlp(x, gate, up, down, expert_ids, weights, activation, gate_bias, up_bias, down_bias, expert_map)

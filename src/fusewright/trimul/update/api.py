@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from fusewright.runtime import autocast, checks, internals
 from fusewright.runtime.autograd import Backward, Saved
@@ -191,12 +190,6 @@ def triangle_multiplication(
     if len(shape) < 3 or shape[-3] != shape[-2]:
         raise ValueError(f"pair has shape {list(shape)}; accepted: [..., N, N, C]")
     checks.instance("weights", weights, Weights, "a trimul.Weights")
-    is_tracked = pair.requires_grad
-    for place, tensor in enumerate(weights):
-        if tensor is not None and isinstance(tensor, (Parameter, Tensor)):  # the first matches at once
-            is_tracked = is_tracked or tensor.requires_grad
-        elif tensor is not None or place < MATRICES:
-            checks.tensors(**{f"weights.{Weights._fields[place]}": tensor})
     mask_fits = isinstance(mask, Tensor) and (*mask.shape, shape[-1]) == shape and not mask.requires_grad
     if len(shape) != 4 or not (mask is None or mask_fits):
         pair, mask = with_one_batch(pair, mask)
@@ -205,11 +198,16 @@ def triangle_multiplication(
     inner, dtype = dtypes(pair, precision, residual)
     if residual and pair.dtype != dtype:
         pair = pair.to(dtype)
-    # The backward has no use for a t in fp16.
-    keep_t = is_tracked and torch.is_grad_enabled() and not recompute and inner != torch.float16
+    # The backward has no use for a t in fp16. If nothing wants a gradient, t is scratch either way.
+    keep_t = torch.is_grad_enabled() and not recompute and inner != torch.float16
     residual, out_eps = bool(residual), eps if out_eps is None else out_eps
     eps, out_eps = checked_eps("eps", eps), checked_eps("out_eps", out_eps)
     # Keywords would double the time of making a tuple this long.
     call = Forward(pair, mask, *weights, direction, gating, residual, eps, out_eps, inner, dtype, keep_t)
-    out = _forward(call)[0]
+    try:
+        out = _forward(call, 1)[0]
+    except TypeError:  # the operator knows a weight only by its field
+        given = enumerate(named(weights).items())
+        checks.tensors(**{name: t for place, (name, t) in given if t is not None or place < MATRICES})
+        raise
     return out if len(shape) == 4 else out.view(shape)
