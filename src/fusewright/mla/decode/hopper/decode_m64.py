@@ -212,7 +212,7 @@ def accumulate_role(call, start, values, handoff, HALF: gl.constexpr, SPEC: gl.c
 
 @gluon.jit
 def mla_decode_m64(call, SPEC: gl.constexpr):
-    start, keys = producer.allocate_start(SPEC), producer.allocate_keys(call, SPEC.latent // 2, 2, SPEC)
+    start, keys = producer.allocate_start(), producer.allocate_keys(call, SPEC.latent // 2, 2, SPEC)
     handoff = Handoff(
         gl.allocate_shared_memory(keys.latent[0].dtype, [SPEC.stages, 64, SPEC.block_n], tile_layout(SPEC.block_n)),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, 64], hopper.plain_layout(1)),

@@ -370,7 +370,7 @@ def _first_twice(registers):
 @gluon.jit
 def mla_decode_mxfp4(call, SPEC: gl.constexpr):
     start, keys, handoff = (
-        producer.allocate_start(SPEC),
+        producer.allocate_start(),
         producer.allocate_keys(call, CHUNK, 1, SPEC),
         _allocate_handoff(SPEC),
     )

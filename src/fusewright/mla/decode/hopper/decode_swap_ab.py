@@ -402,7 +402,7 @@ def accumulate_role(call, start, keys, handoff, SPEC: gl.constexpr):
 
 @gluon.jit
 def mla_decode_swap_ab(call, SPEC: gl.constexpr):
-    start, keys = producer.allocate_start(SPEC), producer.allocate_keys(call, CHUNK, 1, SPEC)
+    start, keys = producer.allocate_start(), producer.allocate_keys(call, CHUNK, 1, SPEC)
     handoff = _allocate_handoff(keys, SPEC)
     gl.warp_specialize(
         [

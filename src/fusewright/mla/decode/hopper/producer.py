@@ -25,18 +25,18 @@ class Start(NamedTuple):
 
     cursor: Any
     pipeline: Any
-    verdicts: Any  # [2, rows]: 0 or NaN, for each segment that has steps
+    verdicts: Any  # two slots: 0 or NaN, for each segment that has steps
     verdicts_ready: Any
 
 
 @gluon.jit
-def allocate_start(SPEC: gl.constexpr):
+def allocate_start():
     # Used once, so never freed. A barrier that nothing waits on would share its memory with a tile, and corrupt it.
     ready = hopper.make_barriers(1, 1)
     return Start(
         gl.allocate_shared_memory(gl.int32, [4], hopper.plain_layout(1)),
         hopper.Pipeline(ready, ready),
-        gl.allocate_shared_memory(gl.float32, [2, SPEC.block_m], hopper.plain_layout(1)),
+        gl.allocate_shared_memory(gl.float32, [2, 1], hopper.plain_layout(1)),
         hopper.make_pipeline(2, 1, 1),
     )
 
@@ -227,7 +227,7 @@ def _any_in_thread(flags, LANES: gl.constexpr):
 def _send_verdict(start, turn, verdict):
     slot = hopper.producer_acquire(start.verdicts_ready, turn)
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    start.verdicts.index(slot).store(gl.full([start.verdicts.shape[1]], verdict, gl.float32, layout))
+    start.verdicts.index(slot).store(gl.full([1], verdict, gl.float32, layout))
     producer_commit(start.verdicts_ready, slot)
 
 
