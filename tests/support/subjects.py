@@ -51,9 +51,9 @@ def watching(note):
     """`note` gets each operator and its call, before the call runs."""
     real = Operator.__call__
 
-    def call_and_note(operator, call):
+    def call_and_note(operator, call, *wanted):
         note(operator, call)
-        return real(operator, call)
+        return real(operator, call, *wanted)
 
     with mock.patch.object(Operator, "__call__", call_and_note):
         yield

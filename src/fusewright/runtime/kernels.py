@@ -39,16 +39,18 @@ _by_hash: dict[Hashable, Kernel] = {}  # several keys may mean one kernel, since
 
 def _flatten(values: Iterable[Any], key: list[Any], leaves: list[Any], buffers: set[int], plan: Plan) -> None:
     for value in values:
-        if (kind := type(value)) is int:  # Triton tells apart 1, multiples of 16, and each width
+        if value is None:
+            key.append(None)
+        elif (kind := type(value)) is int:  # Triton tells apart 1, multiples of 16, and each width
             key.append(0 if value == 1 else (1 if value & 15 else 2) if -(2**31) <= value < 2**31 else _wide(value))
-        elif value is None or kind is float or kind is bool:
-            key.append(kind)
         elif kind is Tensor:
             address = value.data_ptr()
             key += value.dtype, address & 15 == 0
             if address >= SPAN or value.numel():  # an empty tensor's is 0
                 buffers.add(address // SPAN - 1 if address >= SPAN else plan.locate(value)[0])
             value = address
+        elif kind is float or kind is bool:
+            key.append(kind)
         elif kind is Tma:
             key += value.tensor.dtype, value.box, value.swizzle
             buffers.add(value.buffer)

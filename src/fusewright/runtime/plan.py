@@ -53,7 +53,8 @@ class Launch(NamedTuple):
     @property
     def name(self) -> str:
         """As profilers show it."""
-        return self.functions[-1].fn.__name__
+        last = next(reversed(self.arguments.values()))  # a body usually comes last, which saves the search
+        return (last if callable(last) else self.functions[-1]).fn.__name__
 
 
 class Memset(NamedTuple):

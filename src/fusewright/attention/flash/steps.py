@@ -25,17 +25,18 @@ entry = entry_point(triton.jit)
 
 def _readable(plan: Plan, tensor: Tensor) -> Tensor:
     """The tensor, if its rows are contiguous, distinct and start at multiples of 16 bytes. Otherwise a copy."""
-    *strides, last = tensor.stride()
-    for size, stride in zip(tensor.shape, strides, strict=False):
-        if size > 1 and (stride == 0 or stride % 8):
+    shape, strides = tensor.shape, tensor.stride()
+    for dim in 0, 1, 2:
+        if (strides[dim] % 8 or not strides[dim]) and shape[dim] > 1:
             return plan.copy(tensor)
-    return tensor if last == 1 and tensor.data_ptr() % 16 == 0 else plan.copy(tensor)
+    return tensor if strides[3] == 1 and tensor.data_ptr() % 16 == 0 else plan.copy(tensor)
 
 
 def _byte_strides(tensor: Tensor | None) -> tuple[int, ...] | None:
     if tensor is None:
         return None
-    return tuple(2 * stride if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False))
+    (batch, tokens, heads, _), strides = tensor.shape, tensor.stride()
+    return 2 * strides[0] * (batch > 1), 2 * strides[1] * (tokens > 1), 2 * strides[2] * (heads > 1)
 
 
 def strides_of(tensors: Tensors) -> Strides:
@@ -79,24 +80,13 @@ class Steps:
         mask_batch, mask_heads = (1, 1) if call.bounds is None else call.bounds.shape[:2]
         group = shape.heads // shape.kv_heads
         unit = 1 if keeps_keys else group
-        return Sizes(
-            heads=shape.heads,
-            group=group,
-            queries=shape.queries,
-            keys=shape.keys,
-            diagonal=shape.keys - shape.queries if call.causal else shape.keys,
-            masked=int(shape.masked),
-            mask_batch_step=mask_heads if mask_batch > 1 else 0,
-            mask_group=shape.heads // mask_heads,
-            with_sinks=int(call.sinks is not None),
-            sm_scale=call.sm_scale,
-            cap_scale=2 * LOG2_E * call.sm_scale / (call.soft_cap or 1),
-            scale_log2=(call.soft_cap or call.sm_scale) * LOG2_E,
-            first_head=first_head * unit,
-            head_count=head_count * unit,
-            blocks=blocks,
-            section=section * unit,
-        )
+        diagonal = shape.keys - shape.queries if call.causal else shape.keys
+        masks = int(shape.masked), mask_heads if mask_batch > 1 else 0, shape.heads // mask_heads
+        cap_scale = 2 * LOG2_E * call.sm_scale / (call.soft_cap or 1)
+        scales = call.sm_scale, cap_scale, (call.soft_cap or call.sm_scale) * LOG2_E
+        work = first_head * unit, head_count * unit, blocks, section * unit
+        with_sinks = int(call.sinks is not None)
+        return Sizes(shape.heads, group, shape.queries, shape.keys, diagonal, *masks, with_sinks, *scales, *work)
 
     def launch(
         self,
