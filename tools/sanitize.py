@@ -50,7 +50,7 @@ def run_then_corrupt(call: Callable[[], Any], inputs: Inputs) -> list[torch.Tens
     """Puts a third of its operators' pages, slots, expert ids, positions, lengths and bounds out of range."""
     with mock.patch.object(Operator, "__call__", autospec=True, side_effect=Operator.__call__) as run:
         call()
-    given = {id(t): t for (operator, arguments), _ in run.call_args_list for t in operator.tensors(arguments)}
+    given = {id(t): t for (operator, arguments, *_), _ in run.call_args_list for t in operator.tensors(arguments)}
     indices = [t for t in given.values() if t is not None and t.dtype in (torch.int32, torch.int64) and t.numel()]
     for t in indices:
         t = t[tuple(slice(None) if stride else slice(1) for stride in t.stride())]  # an expanded dimension once
