@@ -25,25 +25,15 @@ def key_limits(call, segment, rows):
 
 
 @triton.jit
-def checked_key_pages(call, segment, tokens, SPEC: tl.constexpr):
-    """Each token's page, clamped into the cache, its row there, and 1 if the clamp changed it.
-
-    Without a table, a request has one page.
-    """
-    pages, in_page, outside = segment.request, tokens.to(tl.uint32), tokens * 0
+def key_pages(call, segment, tokens, SPEC: tl.constexpr):
+    """Each token's page, clamped into the cache, and its row there. Without a table, a request has one page."""
+    pages, in_page = segment.request, tokens.to(tl.uint32)
     if call.tensors.table is not None:
         row = call.tensors.table + segment.request.to(tl.int64) * call.sizes.table_row
         entries = (in_page // SPEC.page_size).to(tl.int64) * call.strides.table_column
-        given = tl.load(row + entries, tokens < segment.end, 0)
-        pages, in_page = tl.minimum(tl.maximum(given, 0), call.sizes.pages - 1), in_page % SPEC.page_size
-        outside = ((pages != given) & (tokens < segment.end)).to(tl.int32)
-    return pages.to(tl.uint32).to(tl.int64), in_page.to(tl.int64), outside
-
-
-@triton.jit
-def key_pages(call, segment, tokens, SPEC: tl.constexpr):
-    pages, in_page, _ = checked_key_pages(call, segment, tokens, SPEC)
-    return pages, in_page
+        pages = tl.load(row + entries, tokens < segment.end, 0)
+        pages, in_page = tl.minimum(tl.maximum(pages, 0), call.sizes.pages - 1), in_page % SPEC.page_size
+    return pages.to(tl.uint32).to(tl.int64), in_page.to(tl.int64)
 
 
 @triton.jit
@@ -106,11 +96,11 @@ def queries_descend(call, lanes):
     """Whether `qo_indptr` descends anywhere. Requests may then share output rows, so all of them count as invalid."""
     descend = False
     if call.tensors.qo_indptr is not None:
-        first = 0
-        while (first < call.sizes.requests) & (not descend):  # ptxas would unroll a counted loop
+        found = lanes * 0
+        for first in range(0, call.sizes.requests, lanes.shape[0]):
             offsets, real = call.tensors.qo_indptr + first + lanes, first + lanes < call.sizes.requests
-            descend = tl.max((tl.load(offsets, real, 0) > tl.load(offsets + 1, real, 0)).to(tl.int32), 0) != 0
-            first += lanes.shape[0]
+            found |= (tl.load(offsets, real, 0) > tl.load(offsets + 1, real, 0)).to(tl.int32)
+        descend = tl.max(found, 0) != 0
     return descend
 
 
@@ -134,13 +124,28 @@ def _extent_is_invalid(call, request, SPEC: tl.constexpr):
 
 
 @triton.jit
-def nan_if_invalid(call, segment, descend, outside, SPEC: tl.constexpr):
-    """NaN if the segment depends on an index that was clamped, or else 0.
+def _a_page_is_invalid(call, segment, lanes, SPEC: tl.constexpr):
+    end = tl.minimum(segment.begin + segment.steps * SPEC.block_n, segment.end)
+    stop = tl.where(end > segment.begin, quotient(end - 1, SPEC.page_size) + 1, 0)
+    row = call.tensors.table + segment.request.to(tl.int64) * call.sizes.table_row
+    found = lanes * 0
+    for first in range(quotient(segment.begin, SPEC.page_size), stop, lanes.shape[0]):
+        entries = first + lanes
+        pages = tl.load(row + entries.to(tl.int64) * call.strides.table_column, entries < stop, 0)
+        found |= _outside(pages, call.sizes.pages - 1).to(tl.int32)
+    return tl.max(found, 0) != 0
 
-    Added to the sum of weights, it reaches the output and the LSE, also through the combine. `descend` is from
-    `queries_descend`, and `outside` gathers what `checked_key_pages` said of the segment's tiles.
-    """
+
+@triton.jit
+def is_invalid(call, segment, descend, lanes, SPEC: tl.constexpr):
+    """Whether the segment depends on an index that was clamped. `descend` is from `queries_descend`."""
     invalid = _extent_is_invalid(call, segment.request, SPEC) | descend
     if call.tensors.table is not None:
-        invalid |= tl.max(outside, 0) != 0
-    return tl.where(invalid, float("nan"), 0.0)
+        invalid |= _a_page_is_invalid(call, segment, lanes, SPEC)
+    return invalid
+
+
+@triton.jit
+def initial_sum(call, segment, descend, lanes, SPEC: tl.constexpr):
+    """Where the sum of weights starts: 0, or NaN, which reaches the output and the LSE, also through the combine."""
+    return tl.where(is_invalid(call, segment, descend, lanes, SPEC), float("nan"), 0.0)

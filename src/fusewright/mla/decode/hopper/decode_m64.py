@@ -7,8 +7,6 @@ The output takes half of the register file, so two warpgroups hold half of its c
     score             S = Q K^T, and the softmax    keys.full       handoff.full
     accumulate (two)  O += P V, epilogue            handoff.full    keys.free
 
-The producer also sends the scorer a verdict on each segment's indices.
-
 Shared memory at 512 + 64 columns: 180 KiB of keys and 20 KiB of weights (5 stages), and 24 KiB for the query columns
 that the scorer does not keep in registers.
 """
@@ -29,7 +27,7 @@ from fusewright.device.hopper import consumer_release, consumer_wait, opaque_zer
 from fusewright.device.versions import barrier, cp_async
 from fusewright.mla.decode import common
 from fusewright.mla.decode.hopper import producer
-from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
 
 CHUNK = gl.constexpr(128)
 BY_LANE = gl.constexpr(hopper.row_owner_layout(4, 1))  # one number for each of the four threads that share a row
@@ -96,7 +94,7 @@ def _softmax_step(handoff, slot, scores, row_max, sums):
 
 
 @gluon.jit
-def _score_segment(call, segment, start, keys, handoff, tiles, turn, checked, SPEC: gl.constexpr):
+def _score_segment(call, segment, keys, handoff, tiles, turn, SPEC: gl.constexpr):
     ACC_LAYOUT: gl.constexpr = hopper.wgmma_layout(SPEC.block_n)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
     HANDOVER: gl.constexpr = SPEC.latent // CHUNK
@@ -131,10 +129,10 @@ def _score_segment(call, segment, start, keys, handoff, tiles, turn, checked, SP
 
     scores = _apply_mask(call, segment, step, common.capped(call, qk * scale, SPEC), SPEC)
     row_max, sums = _softmax_step(handoff, slot, scores, row_max, sums)
-    row_sum = producer.add_verdict(start, checked, gl.convert_layout(gl.sum(sums, 1), BY_ROW, assert_trivial=True))
+    row_sum = gl.convert_layout(gl.sum(sums, 1), BY_ROW, assert_trivial=True)
     handoff.inverse_sums.index(slot).store(split_kv.inverse(row_sum))
-    producer_commit(handoff.pipeline, slot)
     split_kv.store_lse(call, segment, gl.arange(0, 64, BY_ROW), row_max + gl.log2(row_sum), SPEC)
+    producer_commit(handoff.pipeline, slot)  # after the LSE, which an accumulator may replace with NaN
 
 
 @gluon.jit
@@ -144,15 +142,14 @@ def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
     if SPEC.rope > 0:
         buffers += (gl.allocate_shared_memory(DTYPE, [1, 64, SPEC.rope], tile_layout(SPEC.rope)),)
 
-    cursor, turn, checked = await_start(start, SPEC), 0, 0
+    cursor, turn = await_start(start, SPEC), 0
     while split_kv.has_work(cursor):
         segment, cursor = split_kv.advance(call, cursor, SPEC)
         tiles = ()
         for index in gl.static_range(len(buffers)):
             tiles += (buffers[index].index(opaque_zero(turn)),)
         if segment.steps > 0:
-            _score_segment(call, segment, start, keys, handoff, tiles, turn, checked, SPEC)
-            checked += 1
+            _score_segment(call, segment, keys, handoff, tiles, turn, SPEC)
         turn += segment.steps
 
 
@@ -176,11 +173,16 @@ def _store_by_shared(outputs, out, tile, count, zero, SPEC: gl.constexpr):
 
 @gluon.jit
 def accumulate_role(call, start, values, handoff, HALF: gl.constexpr, SPEC: gl.constexpr):
-    ACC_LAYOUT: gl.constexpr = hopper.wgmma_layout(128)  # 256 columns need more registers than a launch can have
+    ACC_LAYOUT: gl.constexpr = hopper.wgmma_layout(
+        128
+    )  # one of 256 columns needs more registers than a launch can have
     BY_ROW: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
     cursor, turn = await_start(start, SPEC), 0
+    descend = common.queries_descend(call, scan_lanes())
     while split_kv.has_work(cursor):
         segment, cursor = split_kv.advance(call, cursor, SPEC)
+        # Here, since this role has time and registers to spare until the first weights come. The scorer has neither.
+        invalid = common.is_invalid(call, segment, descend, page_lanes(SPEC) + opaque_zero(turn), SPEC)
         out = gl.zeros([64, SPEC.latent // 2], gl.float32, ACC_LAYOUT)
         for step in range(segment.steps):
             slot = consumer_wait(handoff.pipeline, turn)
@@ -194,6 +196,9 @@ def accumulate_role(call, start, values, handoff, HALF: gl.constexpr, SPEC: gl.c
         if segment.steps > 0:
             last_slot, count = (turn - 1) % SPEC.stages, split_kv.row_count(call, segment)
             factor = handoff.inverse_sums.index(last_slot).load(BY_ROW)
+            if invalid:
+                factor = gl.full([64], float("nan"), gl.float32, BY_ROW)
+                split_kv.store_lse(call, segment, gl.arange(0, 64, BY_ROW) + opaque_zero(turn), factor, SPEC)
             if segment.steps == segment.tiles:
                 outputs = call.tensors.out + split_kv.first_output_row(call, segment) * SPEC.latent
             else:

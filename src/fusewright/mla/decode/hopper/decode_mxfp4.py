@@ -7,8 +7,6 @@
     softmax (4)      the weights P                 keys.full, scores_ready.full    keys.free, weights_ready.full
     accumulate (4)   O^T += V^T P^T, epilogue      weights_ready.full              scores_ready.free
 
-The producer also sends the softmax a verdict on each segment's indices.
-
 Shared memory at 512 + 64 columns: 61 KiB of codes and factors (3 stages), 128 KiB of the bf16 values that the scorers
 leave for the accumulator, 18 KiB of queries and 16 KiB of scores.
 
@@ -31,7 +29,7 @@ from fusewright.mla.decode import common
 from fusewright.mla.decode.hopper import decode_swap_ab as swap_ab
 from fusewright.mla.decode.hopper import producer
 from fusewright.mla.decode.hopper.decode_swap_ab import CHUNK, ROW_LAYOUT, SCORES_LAYOUT, SLOTS
-from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
 
 GROWTH = gl.constexpr(2.0**31)
 BIAS = gl.constexpr(126 - 31)  # from a scale's byte to the exponent field of its factor
@@ -287,13 +285,15 @@ def softmax_role(call, start, keys, handoff, SPEC: gl.constexpr):
     """The scorers are waiting for the slot, so as little as possible is done while this role holds it."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, ROW_LAYOUT)
     rows, tokens = gl.arange(0, SPEC.block_m, BY_ROW), gl.arange(0, SPEC.block_n, gl.SliceLayout(0, ROW_LAYOUT))
-    cursor, turn, checked = await_start(start, SPEC), 0, 0
+    cursor, turn = await_start(start, SPEC), 0
+    descend = common.queries_descend(call, scan_lanes())
     while split_kv.has_work(cursor):
         segment, cursor = split_kv.advance(call, cursor, SPEC)
-        limits, row_max, row_sum = swap_ab.begin_softmax(call, segment, rows)
+        limits = common.key_limits(call, segment, rows) - segment.begin
+        row_max = gl.full([SPEC.block_m], softmax.LOWEST, gl.float32, BY_ROW)
+        row_sum = gl.zeros_like(row_max) + common.initial_sum(call, segment, descend, page_lanes(SPEC), SPEC)
+
         for step in range(segment.steps):
-            if step == segment.steps - 1:
-                row_sum, checked = producer.add_verdict(start, checked, row_sum), checked + 1
             key_slot = consumer_wait(keys.pipeline, hopper.opaque(turn))
             growth = gl.where(_is_extreme(keys, key_slot), 1.0, GROWTH)
             slot = consumer_wait(handoff.scores_ready, turn)

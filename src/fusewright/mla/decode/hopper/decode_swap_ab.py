@@ -9,8 +9,6 @@ nothing is padded. Four warpgroups form a pipeline:
     softmax       the weights P              scores_ready.full                     weights_ready.full
     accumulate    O^T += V^T P^T, epilogue   weights_ready.full, keys.full (FP8)   keys.free, scores_ready.free
 
-The producer also sends the softmax a verdict on each segment's indices.
-
 Shared memory at 512 + 64 columns: 144 KiB of keys (2 stages of 16 bits, or 4 of FP8; 123 KiB for 3 of "fp8_block"),
 and for each 16 query rows 18 KiB of queries and 12 KiB of scores and weights (24 KiB for "fp8_block").
 """
@@ -26,7 +24,7 @@ from fusewright.device.hopper import consumer_release, consumer_wait, opaque_zer
 from fusewright.device.versions import barrier
 from fusewright.mla.decode import common
 from fusewright.mla.decode.hopper import producer, unpack
-from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
 
 CHUNK = gl.constexpr(128)
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a row lies within one warp
@@ -262,26 +260,21 @@ def score_role(call, start, keys, handoff, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def begin_softmax(call, segment, rows):
-    """For each row: how many of the segment's keys it sees, and the first values of its maximum and its sum."""
-    row_max = gl.full(rows.shape, softmax.LOWEST, gl.float32, rows.type.layout)
-    return common.key_limits(call, segment, rows) - segment.begin, row_max, gl.zeros_like(row_max)
-
-
-@gluon.jit
 def softmax_role(call, start, handoff, SPEC: gl.constexpr):
     """Reads the scores with each row inside one warp, where WGMMA had spread it over four."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, ROW_LAYOUT)
     BY_TOKEN: gl.constexpr = gl.SliceLayout(0, ROW_LAYOUT)
     CHUNKS: gl.constexpr = len(handoff.weights)
     rows = gl.arange(0, SPEC.block_m, BY_ROW)
-    cursor, turn, checked = await_start(start, SPEC), 0, 0
+    cursor, turn = await_start(start, SPEC), 0
+    descend = common.queries_descend(call, scan_lanes())
     while split_kv.has_work(cursor):
         segment, cursor = split_kv.advance(call, cursor, SPEC)
-        limits, row_max, row_sum = begin_softmax(call, segment, rows)
+        limits = common.key_limits(call, segment, rows) - segment.begin
+        row_max = gl.full([SPEC.block_m], softmax.LOWEST, gl.float32, BY_ROW)
+        row_sum = gl.zeros_like(row_max) + common.initial_sum(call, segment, descend, page_lanes(SPEC), SPEC)
+
         for step in range(segment.steps):
-            if step == segment.steps - 1:
-                row_sum, checked = producer.add_verdict(start, checked, row_sum), checked + 1
             slot = consumer_wait(handoff.scores_ready, turn)
             scores = common.capped(call, handoff.scores.index(slot).load(ROW_LAYOUT), SPEC)
             if SPEC.format == "fp8_block":

@@ -1,8 +1,6 @@
 """The producer of every Hopper decode kernel: the warps that copy cached rows into shared memory, as they are stored.
 
 It also runs the tile scheduler for the block. From its starting cursor, each role walks the same segments by itself.
-After a segment's last copy it sends the softmax a verdict on the segment's indices, which it has just read.
-
 A whole tile within one page comes by TMA. Any other comes by cp.async, which takes any page size and puts zeros past a
 request's end. That is slower: the fence that WGMMA then needs waits for all such copies in flight.
 """
@@ -21,30 +19,27 @@ from fusewright.mla.decode import common
 
 
 class Start(NamedTuple):
-    """What the producer sends besides the keys."""
-
     cursor: Any
     pipeline: Any
-    verdicts: Any  # two slots: 0 or NaN, for each segment that has steps
-    verdicts_ready: Any
 
 
 @gluon.jit
 def allocate_start():
     # Used once, so never freed. A barrier that nothing waits on would share its memory with a tile, and corrupt it.
     ready = hopper.make_barriers(1, 1)
-    return Start(
-        gl.allocate_shared_memory(gl.int32, [4], hopper.plain_layout(1)),
-        hopper.Pipeline(ready, ready),
-        gl.allocate_shared_memory(gl.float32, [2, 1], hopper.plain_layout(1)),
-        hopper.make_pipeline(2, 1, 1),
-    )
+    return Start(gl.allocate_shared_memory(gl.int32, [4], hopper.plain_layout(1)), hopper.Pipeline(ready, ready))
 
 
 @gluon.jit
 def scan_lanes():
     """Each warp holds every lane, so that a scan needs no barrier."""
     return gl.arange(0, split_kv.SCAN, gl.BlockedLayout([split_kv.SCAN // 32], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def page_lanes(SPEC: gl.constexpr):
+    """For checking a segment's pages: each warp reads the same 32, or they divide a longer run of small ones."""
+    return gl.arange(0, 32 if SPEC.page_size >= 16 else 1024, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -217,41 +212,12 @@ def await_start(start, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _any_in_thread(flags, LANES: gl.constexpr):
-    """Folds the flags of a thread's tokens into one register. LANES threads share each token."""
-    GROUPS: gl.constexpr = 32 * gl.num_warps() // LANES
-    return gl.max(flags.reshape([flags.shape[0] // GROUPS, GROUPS]), 0)
-
-
-@gluon.jit
-def _send_verdict(start, turn, verdict):
-    slot = hopper.producer_acquire(start.verdicts_ready, turn)
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    start.verdicts.index(slot).store(gl.full([1], verdict, gl.float32, layout))
-    producer_commit(start.verdicts_ready, slot)
-
-
-@gluon.jit
-def add_verdict(start, turn, row_sum):
-    """Makes the sums of weights NaN if the segment has an invalid index. `turn` counts the segments that have steps.
-
-    Only for a segment's last tile: the producer cannot get to the verdict while earlier tiles fill the stages.
-    """
-    slot = consumer_wait(start.verdicts_ready, turn)
-    row_sum += start.verdicts.index(slot).load(row_sum.type.layout)
-    hopper.consumer_release(start.verdicts_ready, slot)
-    return row_sum
-
-
-@gluon.jit
 def producer_role(call, start, keys, SPEC: gl.constexpr):
     LANES: gl.constexpr = 4 if SPEC.format == "mxfp4" else 8
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
     cursor, turn = _find_start(call, start, SPEC), 0
-    checked, descend = 0, False
     while split_kv.has_work(cursor):
         segment, cursor = split_kv.advance(call, cursor, SPEC)
-        outside = _any_in_thread(gl.zeros([SPEC.block_n], gl.int32, gl.SliceLayout(1, layout)), LANES)
         if turn > 0:
             _prefetch_queries(call, segment, SPEC)
         for step in range(segment.steps):
@@ -259,13 +225,11 @@ def producer_role(call, start, keys, SPEC: gl.constexpr):
             tokens = first_key + gl.arange(0, SPEC.block_n, gl.SliceLayout(1, layout))
             live, pipeline_turn = tokens < segment.end, hopper.opaque(turn) if SPEC.format == "mxfp4" else turn
             if call.descriptors.latent is not None and _fits_tma(call, segment, first_key, SPEC):
-                page, row, page_clamped = common.checked_key_pages(call, segment, first_key, SPEC)
-                outside |= page_clamped
+                page, row = common.key_pages(call, segment, first_key, SPEC)
                 slot = hopper.producer_acquire(keys.pipeline, pipeline_turn)
                 _copy_by_tma(call.descriptors, keys, slot, (page * call.sizes.page_rows + row).to(gl.int32), SPEC)
             else:
-                pages, in_page, clamped = common.checked_key_pages(call, segment, tokens, SPEC)
-                outside |= _any_in_thread(clamped, LANES)
+                pages, in_page = common.key_pages(call, segment, tokens, SPEC)
                 slot = hopper.producer_acquire(keys.pipeline, pipeline_turn)
                 _copy_by_cp_async(call, keys, slot, pages, in_page, live, SPEC)
 
@@ -274,9 +238,3 @@ def producer_role(call, start, keys, SPEC: gl.constexpr):
             if SPEC.stages == 2 and SPEC.format == "native" and turn < 2:  # or HBM idles until a slot is free
                 _prefetch_tiles(call, segment, step + 1, 1, SPEC)
             turn += 1
-
-        if segment.steps > 0:
-            if call.tensors.qo_indptr is not None and checked == 0:
-                descend = common.queries_descend(call, scan_lanes())
-            _send_verdict(start, checked, common.nan_if_invalid(call, segment, descend, outside, SPEC))
-            checked += 1

@@ -109,7 +109,7 @@ def _attend(call, segment, descend, SPEC: tl.constexpr):
     q_rope = _load_queries(q_rows + SPEC.latent, real, SPEC.rope, SPEC)
     limits, scale = common.key_limits(call, segment, rows), common.score_scale(call, SPEC)
     row_max = tl.full([SPEC.block_m], softmax.LOWEST, tl.float32)
-    row_sum, outside = tl.zeros_like(row_max), tl.zeros([SPEC.block_n], tl.int32)
+    row_sum = tl.zeros_like(row_max) + common.initial_sum(call, segment, descend, tl.arange(0, SCAN), SPEC)
     out = ()
     for chunk in tl.static_range(_chunks(SPEC.latent)):
         out += (tl.zeros([SPEC.block_m, _chunk_width(SPEC.latent, chunk)], tl.float32),)
@@ -117,8 +117,7 @@ def _attend(call, segment, descend, SPEC: tl.constexpr):
     for step in range(segment.steps):
         tokens = segment.begin + step * SPEC.block_n + tl.arange(0, SPEC.block_n)
         live = tokens < segment.end
-        pages, in_page, clamped = common.checked_key_pages(call, segment, tokens, SPEC)
-        outside |= clamped
+        pages, in_page = common.key_pages(call, segment, tokens, SPEC)
         latent, rope = common.key_rows(call, pages, in_page, SPEC)
         scales, rope_scales = latent, rope
         if SPEC.format == "mxfp4":
@@ -152,7 +151,7 @@ def _attend(call, segment, descend, SPEC: tl.constexpr):
                 rounded = weights.to(values[chunk].dtype)
             updated += (tl.dot(rounded, values[chunk], total),)
         out = updated
-    return out, row_max, row_sum + common.nan_if_invalid(call, segment, descend, outside, SPEC)
+    return out, row_max, row_sum
 
 
 @triton.jit
