@@ -32,4 +32,4 @@ def test_a_launch_hook_of_tritons_hears_of_a_warm_call(device):
     finally:
         hooks.remove(heard.append)
     attention.attention(q, k, v)
-    assert len(heard) == 1
+    assert len(heard) == 2  # the forward, and its second pass
