@@ -38,6 +38,7 @@ class Backend(NamedTuple):
 
 TABLE: tuple[Backend, ...] = (  # the best first
     Backend("hopper", "an sm_90 GPU", lambda target: (target.vendor, target.arch) == ("cuda", 90)),
+    Backend("ampere", "an NVIDIA GPU from sm_80 on", lambda target: target.vendor == "cuda" and int(target.arch) >= 80),
     Backend("portable", "Triton", lambda target: True),
 )
 BACKENDS = (*(each.name for each in TABLE), "reference")
@@ -82,7 +83,7 @@ def _known(name: str, source: str) -> str:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Forces "hopper", "portable" or "reference" on this thread. A call that it cannot serve raises."""
+    """Forces "hopper", "ampere", "portable" or "reference" on this thread. A call that it cannot serve raises."""
     previous, state.forced = state.forced, _known(name, "backend")
     try:
         yield

@@ -190,6 +190,8 @@ class Plan:
         if not len(ordered := names | arguments) == len(names) == len(arguments):
             raise TypeError(f"{kernel.fn.__name__} lacks or does not take {sorted(arguments.keys() ^ names.keys())}")
         options: dict[str, Any] = {"num_warps": num_warps, "enable_fp_fusion": True}
+        if self.target.vendor == "cuda":  # an older GPU's instructions are still assembled for the GPU at hand
+            options["arch"] = f"sm{self.target.arch}"
         for name, value in ("num_stages", num_stages), ("maxnreg", maxnreg), ("launch_pdl", pdl):
             if value:  # AMD's compiler knows neither of the last two
                 options[name] = value

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,13 @@ class Target(NamedTuple):
 
 
 SM_80 = Target("cuda", 80, 108, 166_912)
+SM_86 = Target("cuda", 86, 82, 101_376)
+SM_89 = Target("cuda", 89, 128, 101_376)
 SM_90 = Target("cuda", 90, 132, 232_448)
 SM_100 = Target("cuda", 100, 148, 232_448)
+SM_120 = Target("cuda", 120, 170, 101_376)
 GFX942 = Target("hip", "gfx942", 304, 65_536)
+GFX950 = Target("hip", "gfx950", 256, 163_840)
 INTERPRETER = Target("interpreter", "interpreter", 8, 232_448)
 
 _interpret_variable = internals.variable("TRITON_INTERPRET")
@@ -69,4 +74,13 @@ def _gpu_target(device: int) -> Target:
     if torch.version.hip:
         return Target("hip", gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, gpu.shared_memory_per_block)
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Target("cuda", 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+    own = Target("cuda", 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+    return posing_as(own, name) if (name := os.environ.get("FUSEWRIGHT_RUN_AS")) else own
+
+
+def posing_as(own: Target, name: str) -> Target:
+    """An older GPU's instructions and shared memory, on this one's SMs."""
+    older = {str(each): each for each in (SM_80, SM_86, SM_89) if int(each.arch) <= int(own.arch)}
+    if name not in older:
+        raise ValueError(f"FUSEWRIGHT_RUN_AS is {name!r}; accepted on {own}: {', '.join(older)}")
+    return own._replace(arch=older[name].arch, shared_bytes=min(own.shared_bytes, older[name].shared_bytes))
