@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusewright import mla, moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
-from fusewright.models.checkpoints.layers import SplitLatent
+from fusewright.models.layers.weights import SplitLatent
 
 FORMATS = ("native", "fp8", "fp8_block", "mxfp4")
 MAX_LATENT, MAX_ROPE = 1024, 256  # of `mla.decode`
