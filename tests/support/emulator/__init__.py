@@ -1,8 +1,8 @@
-"""Runs the Hopper kernels' Gluon source on the CPU, on top of Triton's interpreter. Importing this needs Triton.
+"""Runs the `hopper` and `ampere` kernels' source on the CPU, on top of Triton's interpreter. It needs Triton.
 
 Warp roles are threads that take turns in a random order. Copies land late, and a WGMMA reads its operands both when it
 starts and when it is waited for. So a wrong barrier phase, byte count, wait or fence shows as a deadlock, an error or
-NaN. Inline assembly runs as it is written, in `ptx`.
+NaN. Inline assembly runs as it is written, in `ptx`, in Gluon and in plain Triton.
 
 It knows nothing of layouts, register counts, the threads within a role, or PDL: kernels and blocks run one by one.
 """
@@ -27,11 +27,13 @@ from fusewright.harness.inputs import Inputs
 from fusewright.runtime import backends, kernels, program
 from fusewright.runtime.operator import OPERATORS
 from fusewright.runtime.plan import parameters
-from fusewright.runtime.target import SM_90, Target
-from support.emulator import gluon
+from fusewright.runtime.target import SM_86, SM_90
+from support.emulator import gluon, ptx
 from support.emulator.block import Block
 from support.emulator.faults import FAULTS
 from support.emulator.values import as_tensor
+
+TARGETS = {"hopper": SM_90, "ampere": SM_86}
 
 
 @contextmanager
@@ -95,17 +97,20 @@ def _forget_plans():
 
 
 @contextmanager
-def emulating(seed=0, fault=None, num_sms=2):
-    """Inside, forcing the hopper backend runs its kernels here. It needs TRITON_INTERPRET=1.
+def emulating(seed=0, fault=None, num_sms=2, target=None):
+    """Inside, forcing the hopper or the ampere backend runs its kernels here. It needs TRITON_INTERPRET=1.
 
+    They are built for `target`, or else for the backend's own in `TARGETS`, with `num_sms` SMs.
     `fault` names one of `FAULTS`, which every kernel then has.
     """
-    seeds, target = random.Random(seed), Target("cuda", 90, num_sms, SM_90.shared_bytes)
+    seeds = random.Random(seed)
     faults = {id(FAULTS[fault][0]): FAULTS[fault][1]} if fault else {}
     target_for, interpret, descriptor = backends.target_for, program.interpret, kernels.descriptor
 
     def emulated_target(operator, device, stand_in=None):
-        return target_for(operator, device, stand_in or (target if backends.forced() == "hopper" else None))
+        if stand_in is None and backends.forced() in TARGETS:
+            stand_in = (target or TARGETS[backends.forced()])._replace(num_sms=num_sms)
+        return target_for(operator, device, stand_in)
 
     def emulate(launch, arguments):
         if isinstance(launch.kernel, GluonJITFunction):
@@ -119,6 +124,7 @@ def emulating(seed=0, fault=None, num_sms=2):
             (program, "interpret", emulate),
             (kernels, "descriptor", lambda base, tma: gluon.Descriptor(descriptor(base, tma))),
             (GluonJITFunction, "__call__", _call),
+            (InterpreterBuilder, "create_inline_asm", ptx.create_inline_asm),
             # As on a GPU, these drop a NaN. Triton 3.6's interpreter keeps it.
             (InterpreterBuilder, "create_minnumf", lambda builder, a, b: builder.binary_op(a, b, numpy.fmin)),
             (InterpreterBuilder, "create_maxnumf", lambda builder, a, b: builder.binary_op(a, b, numpy.fmax)),
@@ -130,10 +136,10 @@ def emulating(seed=0, fault=None, num_sms=2):
         yield
 
 
-def check(case, **options):
+def check(case, backend="hopper", **options):
     """Runs a check case of the harness. Returns what the emulator or the comparison found, or None, and the calls."""
     trial = case(Inputs(torch.device("cpu")))
-    with emulating(**options), backends.backend("hopper"), backends.trace() as calls:
+    with emulating(**options), backends.backend(backend), backends.trace() as calls:
         try:
             return checking.attempt(trial)[1].problem, calls
         except InterpreterError as error:

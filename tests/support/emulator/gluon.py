@@ -1,4 +1,4 @@
-"""Stand-ins for Gluon's language and its Hopper instructions. `stand_in` finds each by the object that it replaces."""
+"""Stand-ins for Gluon's language and its NVIDIA instructions. `stand_in` finds each by the object that it replaces."""
 
 import functools
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -7,7 +7,7 @@ import numpy
 import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.language.extra import cuda
 
 from fusewright.device import versions
@@ -157,7 +157,7 @@ def _after_earlier_copies(land):
     Block.current.copies.append(lambda: role.copies.popleft()())
 
 
-def cp_async(target, pointers, mask=None):
+def cp_async(target, pointers, mask=None, **cache_hints):
     values = to_array(tl.load(pointers, mask))  # zeros where it is masked
     assert values.shape == target.shape and pointers.dtype.element_ty == target.dtype
     _after_earlier_copies(functools.partial(target.start_copy(), values))
@@ -186,7 +186,7 @@ def _product(left, right):
     return numpy.matmul(*(to_float32(array, left.dtype) for array in arrays))
 
 
-def mma_v2(left, right, total):
+def mma_v2(left, right, total, input_precision=None):
     return to_tensor(_product(left, right) + to_array(total), tl.float32)
 
 
@@ -213,8 +213,11 @@ def warpgroup_mma_wait(num_outstanding, deps):
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def allocate_shared_memory(dtype, shape, layout):
-    return Memory(numpy.empty(list(map(number, shape)), numpy_dtype(dtype)), dtype).spoil()
+def allocate_shared_memory(dtype, shape, layout, value=None):
+    memory = Memory(numpy.empty(list(map(number, shape)), numpy_dtype(dtype)), dtype).spoil()
+    if value is not None:
+        memory.store(value)
+    return memory
 
 
 def full(shape, value, dtype, layout=None):
@@ -241,12 +244,15 @@ _STAND_INS = [
     (gl.full_like, lambda like, value: full(like.shape, value, like.dtype)),
     (gl.inline_asm_elementwise, ptx.inline_asm_elementwise),
     (gl.max_constancy, _same),
+    (gl.max_contiguous, _same),
     (gl.multiple_of, _same),
     (gl.num_warps, lambda: Block.current.role.warps),
+    (gl.set_auto_layout, _same),
     (gl.static_range, range),
     (gl.to_tensor, as_tensor),
     (gl.warp_specialize, warp_specialize),
     (gl.zeros, lambda shape, dtype, layout=None: full(shape, 0, dtype)),
+    (gl.zeros_like, lambda like, dtype=None, layout=None: full(like.shape, 0, dtype or like.dtype)),
     (versions.barrier, _nothing),
     (versions.reinterpret, Memory.reinterpret),
     (versions.keep_alive, _nothing),
@@ -254,15 +260,15 @@ _STAND_INS = [
     (versions.tma_load, tma_load),
     (versions.tma_store, tma_store),
     (hopper.tma.store_wait, tma_store_wait),
-    (hopper.async_copy.mbarrier_arrive, cp_async_arrive),
-    (hopper.async_copy.commit_group, cp_async_commit),
-    (hopper.async_copy.wait_group, cp_async_wait),
+    (ampere.async_copy.mbarrier_arrive, cp_async_arrive),
+    (ampere.async_copy.commit_group, cp_async_commit),
+    (ampere.async_copy.wait_group, cp_async_wait),
     (hopper.mbarrier.init, barrier_init),
     (hopper.mbarrier.arrive, barrier_arrive),
     (hopper.mbarrier.expect, lambda memory, nbytes, pred=True: barrier_arrive(memory, pred=pred, nbytes=nbytes)),
     (hopper.mbarrier.wait, barrier_wait),
     (hopper.fence_async_shared, fence_async_shared),
-    (hopper.mma_v2, mma_v2),
+    (ampere.mma_v2, mma_v2),
     (hopper.warpgroup_mma, warpgroup_mma),
     (hopper.warpgroup_mma_wait, warpgroup_mma_wait),
     (cuda.gdc_wait, _nothing),

@@ -6,6 +6,7 @@ compiler decides both by the layout, so a layout that breaks this goes unnoticed
 
 import functools
 import re
+from types import SimpleNamespace
 
 import numpy
 import torch
@@ -38,9 +39,22 @@ def _lop3(modifiers, a, b, c, table):
 
 
 def _prmt(modifiers, low, high, selector):
-    places = [int(selector[0]) >> shift & 15 for shift in (0, 4, 8, 12)]
-    assert max(places) < 8, "the emulator's prmt does not spread signs"
-    return numpy.stack([low, high], 1).view(numpy.uint8).take(places, 1).view(numpy.uint32)[:, 0]
+    places = selector[:, None] >> numpy.arange(0, 16, 4, dtype=numpy.uint32) & 15
+    picked = numpy.take_along_axis(numpy.stack([low, high], 1).view(numpy.uint8), places & 7, 1)
+    return numpy.where(places < 8, picked, (picked >> 7) * 255).astype(numpy.uint8).view(numpy.uint32)[:, 0]
+
+
+def _funnel_shift(modifiers, low, high, count):
+    both, count = high.astype(numpy.uint64) << 32 | low, count & 31
+    return (both >> count if modifiers[0] == "r" else both << count >> 32).astype(numpy.uint32)
+
+
+def _pack_floats(modifiers, high, low):
+    return rounded(numpy.stack([low, high], 1).view(numpy.float32), _FLOATS[modifiers[-2]]).view(numpy.uint32)[:, 0]
+
+
+def _move(modifiers, a):
+    return a[0] & 0xFFFF | a[1] << 16 if isinstance(a, list) else a
 
 
 def _setp(modifiers, a, b, other=False):
@@ -68,19 +82,32 @@ def _mma(modifiers, a, b, c):
 
 _FLOAT = r"(\.rn)?\.(f32|b?f16x2)"
 INSTRUCTIONS = {  # each takes the opcode's modifiers and the source operands
-    r"mov\.[buf]32": lambda modifiers, a: a,
+    r"mov\.([bufs]32|b16)": _move,
     r"and\.b(32|64)": lambda modifiers, a, b: a & b,
+    r"or\.b32": lambda modifiers, a, b: a | b,
+    r"not\.b32": lambda modifiers, a: ~a,
     r"xor\.b32": lambda modifiers, a, b: a ^ b,
     r"shl\.b32": lambda modifiers, a, b: a << b,
     r"shr\.u32": lambda modifiers, a, b: a >> b,
+    r"shr\.s32": lambda modifiers, a, b: (a.view(numpy.int32) >> b.view(numpy.int32)).view(numpy.uint32),
+    r"shf\.[lr]\.wrap\.b32": _funnel_shift,
+    r"bfe\.u32": lambda modifiers, a, first, count: a >> first & (1 << count) - 1,
+    r"add\.[su]32": lambda modifiers, a, b: a + b,
+    r"sub\.[su]32": lambda modifiers, a, b: a - b,
+    r"mul\.lo\.[su]32": lambda modifiers, a, b: a * b,
+    r"mul\.hi\.u32": lambda modifiers, a, b: (a.astype(numpy.uint64) * b >> 32).astype(numpy.uint32),
+    r"mad\.lo\.[su]32": lambda modifiers, a, b, c: a * b + c,
     r"lop3\.b32": _lop3,
     r"prmt\.b32": _prmt,
     r"setp\.(eq\.[bu]32|ne\.[bu]32|neu\.or\.f32)": _setp,
     r"selp\.[bf]32": lambda modifiers, a, b, condition: numpy.where(condition, a, b),
+    r"add" + _FLOAT: _arithmetic(numpy.add),
     r"sub" + _FLOAT: _arithmetic(numpy.subtract),
     r"mul" + _FLOAT: _arithmetic(numpy.multiply),
     r"fma" + _FLOAT: _arithmetic(lambda a, b, c: a * b + c),
     r"rcp\.approx\.ftz\.f32": _arithmetic(numpy.reciprocal),
+    r"ex2\.approx(\.ftz)?\.f32": _arithmetic(numpy.exp2),
+    r"cvt\.rn\.b?f16x2\.f32": _pack_floats,
     r"tanh\.approx\.f32": _arithmetic(numpy.tanh),
     r"cvt\.rn\.f16x2\.e4m3x2": lambda modifiers, pairs: _E4M3[pairs.astype("u2").view("u1")].view("u4"),
     r"ld\.global\.u8": _load_byte,
@@ -160,3 +187,10 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     packs = [numpy.stack([next(rows) for _ in range(count)], 1) for count in counts]
     results = [to_tensor(p.view(numpy_dtype(each)).reshape(shape), each) for p, each in zip(packs, dtypes, strict=True)]
     return tuple(results) if isinstance(dtype, tuple) else results[0]
+
+
+def create_inline_asm(builder, asm, constraints, handles, types, is_pure, pack):
+    """For the interpreter's builder, which plain Triton's `inline_asm_elementwise` calls."""
+    args = [to_tensor(handle.data, handle.dtype.scalar) for handle in handles]
+    results = inline_asm_elementwise(asm, constraints, args, tuple(each.scalar for each in types), is_pure, pack)
+    return SimpleNamespace(get_result=lambda place: results[place].handle)
