@@ -1,14 +1,27 @@
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import fusewright
-from fusewright.runtime.target import has_triton
+from fusewright.runtime import backends
+from fusewright.runtime.target import has_triton, target_of
 
 ON_GPU = torch.cuda.is_available()
-ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+# The operator whose backends the `backend` fixture goes through, by the start of a test file's path.
+# Other tests get every backend for GPUs.
+OPERATOR_OF = {
+    "attention/test_decode": "attention.decode",
+    "attention/": "attention.flash",
+    "mla/": "mla.decode",
+    "moe/": "moe.gemm",
+    "trimul/": "trimul.update",
+    "compat/test_gpumode_trimul": "trimul.update",
+    "compat/": "mla.decode",
+}
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
@@ -26,10 +39,13 @@ def pytest_runtest_setup(item):
 
 
 def force(name):
-    if name == "hopper" and not ON_HOPPER:
-        pytest.skip("needs an sm_90 GPU")
-    if name == "portable" and not has_triton():
-        pytest.skip("needs Triton")
+    if name == "cpu":
+        if ON_GPU:
+            pytest.skip("the tests' tensors are on the GPU")
+    elif name != "reference":
+        row = next(row for row in backends.TABLE if row.name == name)
+        if not (has_triton() and row.runs_on(target_of(torch.device("cuda" if ON_GPU else "cpu")))):
+            pytest.skip(f"needs {row.needs}")
     with fusewright.backend(name):
         yield name
 
@@ -39,9 +55,15 @@ def device():
     return torch.device("cuda" if ON_GPU else "cpu")
 
 
-@pytest.fixture(params=["reference", "portable", "hopper"])
+@pytest.fixture(params=["reference", "portable", "hopper", "ampere", "cpu"])
 def backend(request):
-    yield from force(request.param)
+    """Each backend that the file's operator has; see `OPERATOR_OF`."""
+    name, path = request.param, request.path.relative_to(Path(__file__).parent).as_posix()
+    folder = next((folder for start, folder in OPERATOR_OF.items() if path.startswith(start)), None)
+    has_it = importlib.util.find_spec(f"fusewright.{folder}.{name}") if folder else name != "cpu"
+    if not has_it:
+        pytest.skip(f"no {name} backend")
+    yield from force(name)
 
 
 @pytest.fixture(params=["reference", "portable"])

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 import fusewright
-from fusewright.harness import cases, checking, compiling
+from fusewright.harness import cases, checking
 from fusewright.harness.families import FAMILIES
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime import dry_run, internals
+from fusewright.runtime import target as targets
 from fusewright.runtime.plan import SPAN, Plan, Tma
 
 
@@ -47,9 +48,9 @@ def main() -> None:
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", "-k", action="append", default=[], help="a shell pattern, such as 'mla/decode/*'")
-    parser.add_argument("--target", choices=[name for name in compiling.TARGETS if "sm_" in name], default="sm_90")
+    parser.add_argument("--target", choices=[name for name in targets.KNOWN if "sm_" in name], default="sm_90")
     arguments = parser.parse_args()
-    target = compiling.TARGETS[arguments.target]
+    target = targets.KNOWN[arguments.target]
     checks = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
     for name in cases.matching(list(checks), arguments.case, str):
         with fusewright.backend("reference"):

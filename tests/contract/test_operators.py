@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,19 +27,25 @@ ON_GPU = DEVICE.type == "cuda"
 MAX_PYTHON_CALLS = {Operator.__call__.__code__: 45, Gradients.apply.__code__: 60}
 PACKAGE = str(Path(fusewright.__file__).parent)
 NAMES = sorted(name for name, operator in OPERATORS.items() if operator.package.startswith("fusewright."))
-SERVED = [
-    (name, backend)
-    for name in NAMES
-    for backend in (backends.candidates(name, OPERATORS[name].package, target_of(DEVICE)) if ON_GPU else ["reference"])
-]
 needs_triton = pytest.mark.skipif(not has_triton(), reason="needs Triton")
+
+
+def backends_of(name):
+    """Those that the operator has for this machine."""
+    package = OPERATORS[name].package
+    if ON_GPU:
+        return backends.candidates(name, package, target_of(DEVICE))
+    return ["reference", "cpu"] if importlib.util.find_spec(f"{package}.cpu") else ["reference"]
+
+
+SERVED = [(name, backend) for name in NAMES for backend in backends_of(name)]
 
 
 @pytest.fixture(scope="module", params=SERVED, ids="-".join)
 def served(request):
     name, backend = request.param
     if not (found := places(name, backend)):
-        assert places(name, backends.TABLE[-1].name), f"no check case calls {name}"
+        assert places(name, "portable" if ON_GPU else "reference"), f"no check case calls {name}"
         pytest.skip("it shares the next backend's kernels")
     return [Subject(*place, backend) for place in found]
 

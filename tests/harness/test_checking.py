@@ -4,7 +4,7 @@ import torch
 from fusewright import mla
 from fusewright.harness import checking
 from fusewright.harness.accuracy import Expected
-from fusewright.harness.cases import CheckCase, Trial
+from fusewright.harness.cases import CheckCase, Trial, has_backend
 from fusewright.harness.families.mla.decode_checks import Decode
 from fusewright.runtime import backends
 from fusewright.runtime.target import GFX942, SM_80, SM_90
@@ -65,22 +65,32 @@ def test_digests_follow_the_seed(device):
     assert first["out"] != other["out"]
 
 
-def test_the_default_backend_is_left_unforced_and_must_serve(device, monkeypatch):
+def test_the_default_backend_is_left_unforced_and_must_serve(device):
     seen = []
 
     def build(inputs):
         return Trial(lambda: seen.append(backends.forced()) or {}, dict)
 
-    monkeypatch.setattr(backends, "target_for", lambda *_: SM_90)
     task = checking.Task(CheckCase("case", "operator", build, tuned=True), ("hopper", "portable"), device, 0, "hopper")
     unforced, forced = (outcome.verdict.problem for outcome in task.run())
     assert seen == [None, "portable"]
     assert "did not take hopper" in unforced and forced is None
 
 
-def test_each_kernel_that_serves_is_checked():
-    odd = Decode("bf16", "paged", latent_dim=96).case("odd")
-    assert checking.kernel_backends(DECODE, SM_90) == ("hopper", "portable")
-    assert checking.kernel_backends(odd, SM_90) == ("portable",)
-    assert checking.kernel_backends(DECODE, SM_80) == checking.kernel_backends(DECODE, GFX942) == ("portable",)
-    assert checking.kernel_backends(DECODE, None) == ("reference",)
+def test_each_kernel_that_serves_is_checked(monkeypatch):
+    def backends_of(operator, tuned, target):
+        return checking.kernel_backends(CheckCase("case", operator, print, tuned), target)
+
+    monkeypatch.setattr(checking, "has_backend", lambda operator, name: name in operator)
+    assert backends_of("hopper ampere", True, SM_90) == ("hopper", "ampere", "portable")
+    assert backends_of("hopper ampere", True, SM_80) == ("ampere", "portable")
+    assert backends_of("hopper ampere", ("ampere",), SM_90) == ("ampere", "portable")
+    assert backends_of("hopper", True, SM_90) == ("hopper", "portable")
+    assert backends_of("hopper", True, SM_80) == backends_of("hopper ampere", False, SM_90) == ("portable",)
+    assert backends_of("hopper ampere", True, GFX942) == ("portable",)
+    assert backends_of("hopper ampere", True, None) == ("reference",)
+
+
+def test_an_operator_has_the_backends_in_its_folder():
+    assert has_backend("mla.decode", "hopper") and has_backend("rope.rotate", "portable")
+    assert not has_backend("rope.rotate", "hopper") and not has_backend("mla.decode", "cpu")

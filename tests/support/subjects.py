@@ -9,6 +9,7 @@ import torch
 
 import fusewright
 from fusewright.harness import accuracy, checking, environment
+from fusewright.harness.cases import has_backend
 from fusewright.harness.families import FAMILIES
 from fusewright.harness.families.attention.checks import Attention
 from fusewright.harness.families.mla.decode_checks import Decode
@@ -17,6 +18,7 @@ from fusewright.harness.families.moe.trials import Layer
 from fusewright.harness.families.trimul.checks import Update
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime import dry_run
+from fusewright.runtime.backends import CannotServe
 from fusewright.runtime.operator import Operator
 from fusewright.runtime.target import target_of
 
@@ -68,17 +70,25 @@ def build(name, seed=0):
         return make(Inputs(DEVICE, seed))
 
 
+def on_cpu(case):
+    return ["cpu"] if DEVICE.type == "cpu" and has_backend(case.operator, "cpu") else []
+
+
 @functools.cache
 def _dry_runs():
     """For each backend and operator: a case's name, the number of the call in that case, its dispatch and its bytes."""
     found, target = {}, target_of(DEVICE)
     for name, case in CASES.items():
         trial = build(name)
-        for backend in {"reference", *checking.kernel_backends(case, target)}:
+        for backend in {"reference", *checking.kernel_backends(case, target), *on_cpu(case)}:
             calls = []
-            with forced(backend), dry_run.reading(lambda plan: None), fusewright.trace() as dispatches:
-                with watching(lambda *pair, calls=calls: calls.append(pair)):
-                    trial.call()
+            try:
+                with forced(backend), dry_run.reading(lambda plan: None), fusewright.trace() as dispatches:
+                    with watching(lambda *pair, calls=calls: calls.append(pair)):
+                        trial.call()
+            except CannotServe:
+                assert not case.requires(backend), name
+                continue
             for number, ((operator, call), dispatch) in enumerate(zip(calls, dispatches, strict=True)):
                 size = sum(t.nbytes for t in operator.tensors(call) if t is not None)
                 found.setdefault((operator.name, backend), []).append((name, number, dispatch, size))

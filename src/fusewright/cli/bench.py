@@ -16,8 +16,13 @@ PlotFolder = Annotated[Path | None, typer.Option("--plot", file_okay=False, help
 METHODS = {
     "cuda": "Median GPU time of a call in a CUDA graph, over enough input copies to miss L2; "
     "`host` cases give the CPU time of an eager call.",
-    "cpu": "No GPU: these are wall-clock times of the plain PyTorch reference, and say nothing of the kernels' speed.",
+    "cpu": "No GPU: these are wall-clock times of the plain PyTorch reference, or of the cpu backend where a row says "
+    "so, and say nothing of the GPU kernels' speed.",
 }
+POSING = (
+    " Our kernels keep to {0}'s instructions and shared memory. The SMs, the memory, the ceilings and PyTorch's own "
+    "kernels are still this GPU's, so these are not the times of an {0} GPU."
+)
 
 
 def _prepare_plots(folder: Path) -> None:
@@ -40,15 +45,17 @@ def bench(
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results to this file.")] = None,
     commit: Annotated[str | None, typer.Option(help="For the results. Default: the checkout's.")] = None,
     plot: PlotFolder = None,
+    run_as: common.RunAs = None,
     workers: common.Workers = None,
     list_only: common.ListOnly = False,
 ) -> None:
     """Check, then time, the operators and their peers."""
-    device, target = common.prepare(interpret=False, timed=not list_only)
+    device, target = common.prepare(interpret=False, timed=not list_only, run_as=run_as)
     on_gpu = device.type == "cuda"
     selection = common.chosen(family, patterns, lambda f: f.benchmarks if on_gpu and not small else f.small_benchmarks)
     if list_only:
         common.list_and_exit(selection)
+    common.require_kernels(target, None)
     with common.user_errors():
         if json:
             common.require_writable(json)
@@ -59,7 +66,8 @@ def bench(
         jobs = [compiling.Job(case, target) for _, case in selection]
         common.compile_ahead(jobs, workers, run_length=max(1, len(jobs) // 32))
     today, commit = datetime.date.today().isoformat(), commit or environment.commit()
-    run = results.Run(environment.device_name(device), METHODS[device.type], today, commit, {})
+    method = METHODS[device.type] + (POSING.format(target) if target and target.real_arch else "")
+    run = results.Run(environment.device_name(device), method, today, commit, {})
     bench = Bench(BulkInputs(device), with_peers=peers and on_gpu)
     for owner, case in common.progress(selection, "Timing"):
         run.measurements.append(bench.measure(owner.name, case))
@@ -78,7 +86,14 @@ def bench(
     failures = common.Failures()
     for case_run in run.measurements:
         if problem := case_run.ours.problem:
-            repeat = ["bench", case_run.family, "--case", case_run.name, *["--small"] * small]
+            repeat = [
+                "bench",
+                case_run.family,
+                "--case",
+                case_run.name,
+                *["--small"] * small,
+                *common.as_option(target),
+            ]
             failures.report(f"{case_run.family} {case_run.name}", problem, *repeat)
     failures.finish(len(run.measurements), "checks of the timed cases")
 

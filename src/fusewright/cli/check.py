@@ -1,9 +1,9 @@
 """`fusewright check`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from fusewright.cli import common
@@ -24,12 +24,10 @@ def _cases(
 
 
 def _backends(
-    family: Family, case: CheckCase, target: targets.Target | None, asked: str | None, thorough: bool
+    case: CheckCase, target: targets.Target | None, device: torch.device, asked: str | None, thorough: bool
 ) -> tuple[str, ...]:
     """A thorough check also offers a tuned kernel the cases that it is not expected to serve."""
-    if thorough and any(other.tuned and other.operator == case.operator for other in family.checks):
-        case = replace(case, tuned=True)
-    names = checking.kernel_backends(case, target)
+    names = checking.offered_backends(case, target, device, thorough)
     return names if asked is None else (asked,) if asked in (*names, "reference") else ()
 
 
@@ -42,14 +40,18 @@ def check(
     thorough: Annotated[bool, typer.Option("--thorough", help="Add every config, and random cases.")] = False,
     record: Annotated[Path | None, typer.Option(dir_okay=False, help="Add the results' digests to this file.")] = None,
     against: Annotated[Path | None, typer.Option(dir_okay=False, help="Require the digests in this file.")] = None,
+    run_as: common.RunAs = None,
     workers: common.Workers = None,
     list_only: common.ListOnly = False,
 ) -> None:
     """Compare every kernel with its reference."""
-    device, target = common.prepare(interpret=True)
+    device, target = common.prepare(interpret=True, run_as=run_as)
+    if (backend or backends.forced()) == "cpu":
+        device, target = torch.device("cpu"), None
     selection = common.chosen(family, patterns, lambda f: _cases(f, target, every_config, seed if thorough else None))
     if list_only:
         common.list_and_exit(selection)
+    common.require_kernels(target, backend)
     with common.user_errors():
         if backend := backend or backends.forced():
             checks.option("--backend", backend, backends.BACKENDS)
@@ -64,7 +66,7 @@ def check(
     common.announce(device, target, backend)
     tasks, family_of = [], {}
     for owner, case in selection:
-        if names := _backends(owner, case, target, backend, thorough):
+        if names := _backends(case, target, device, backend, thorough):
             default = names[0] if not backend and names == checking.kernel_backends(case, target) else None
             tasks.append(checking.Task(case, names, device, seed, default))
             family_of[id(case)] = owner.name
@@ -91,7 +93,7 @@ def check(
             problem, error = outcome.verdict.problem, outcome.verdict.error
             repeat = ["check", family_of[id(task.case)], "--case", task.case.name, "--seed", str(seed)]
             repeat += ["--backend", name] * (name != task.default)
-            repeat += ["--thorough"] * thorough + ["--every-config"] * every_config
+            repeat += ["--thorough"] * thorough + ["--every-config"] * every_config + common.as_option(target)
             if record and not problem:
                 new.setdefault(platform, {})[key] = dict(outcome.digests)
             if against and not problem:

@@ -29,6 +29,9 @@ Patterns = Annotated[
     list[str] | None, typer.Option("--case", "-k", help="Only cases with this name or shell pattern. May be repeated.")
 ]
 ListOnly = Annotated[bool, typer.Option("--list", help="Print the names of the cases, and run nothing.")]
+RunAs = Annotated[
+    str | None, typer.Option("--as", help="Run an older GPU's instructions on this one: sm_80, sm_86 or sm_89.")
+]
 Workers = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Worker processes. Default: one a core.")]
 
 
@@ -110,29 +113,49 @@ def compile_ahead(jobs: Sequence[compiling.Job], workers: int | None, run_length
             pass
 
 
-def prepare(*, interpret: bool, timed: bool = False) -> tuple[torch.device, targets.Target | None]:
+def prepare(
+    *, interpret: bool, timed: bool = False, run_as: str | None = None
+) -> tuple[torch.device, targets.Target | None]:
     """The device and its target. With `interpret`, kernels run in Triton's interpreter where there is no GPU."""
     device = environment.default_device()
     with user_errors():
         backends.forced()  # raises if FUSEWRIGHT_BACKEND names none
         if timed and device.type == "cuda" and targets.interpreting():
             raise ValueError("kernels cannot be timed while TRITON_INTERPRET is set")
-    if interpret and device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
-    return device, targets.target_of(device)
+        if run_as is not None:
+            if device.type != "cuda" or torch.version.hip or targets.interpreting() or not targets.has_triton():
+                raise ValueError("--as needs an NVIDIA GPU and Triton; `fusewright compile --target` needs no GPU")
+            os.environ["FUSEWRIGHT_RUN_AS"] = run_as  # worker processes read it too
+        if interpret and device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+        return device, targets.target_of(device)
+
+
+def require_kernels(target: targets.Target | None, backend: str | None) -> None:
+    """Says once that the GPU is too old, and not for every case."""
+    with user_errors():
+        if target and (backend or backends.forced()) != "reference" and (reason := targets.too_old(target)):
+            raise ValueError(reason)
+
+
+def as_option(target: targets.Target | None) -> list[str]:
+    """For a command that repeats a case."""
+    return ["--as", str(target)] if target and target.real_arch else []
 
 
 def announce(device: torch.device, target: targets.Target | None, backend: str | None) -> None:
     """Says what the checks will run on."""
     if backend == "reference":
         say("Checking the reference backend only.")
+    elif backend == "cpu":
+        say("Checking the cpu backend only.")
     elif target is None:
-        say("Triton is not installed: checking the reference backend only.")
+        say("Triton is not installed: checking plain PyTorch only.")
     elif target is targets.INTERPRETER:
         reason = "TRITON_INTERPRET is set" if device.type == "cuda" else "No GPU found"
-        say(f"{reason}: the portable kernels run in Triton's interpreter, and the others do not run.")
+        say(f"{reason}: the portable kernels run in Triton's interpreter, and the tuned GPU kernels do not run.")
     else:
-        say(f"Checking on {environment.device_name(device)} ({target}).")
+        say(f"Checking on {environment.device_name(device)}{'' if target.real_arch else f' ({target})'}.")
 
 
 class Failures:

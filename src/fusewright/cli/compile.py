@@ -8,11 +8,10 @@ import typer
 from fusewright.cli import common
 from fusewright.harness import cases, checking, compiling
 from fusewright.harness.tables import Table
-from fusewright.runtime import checks
 from fusewright.runtime import target as targets
 
 TargetNames = Annotated[
-    list[str] | None, typer.Option("--target", help=f"Any of: {', '.join(compiling.TARGETS)}. Default: all.")
+    list[str] | None, typer.Option("--target", help=f"Any GPU's name. Default: {', '.join(targets.KNOWN)}.")
 ]
 
 
@@ -43,11 +42,9 @@ def compile_kernels(
     with common.user_errors():
         if not targets.has_triton():
             raise ValueError("compiling needs Triton, which runs on Linux only")
-        for name in target_names or []:
-            checks.option("--target", name, compiling.TARGETS)
         every_job = [
             (owner, compiling.Job(case, target, checking.kernel_backends(case, target)[0]))
-            for target in map(compiling.TARGETS.__getitem__, target_names or compiling.TARGETS)
+            for target in map(targets.named, target_names or targets.KNOWN)
             for owner in common.families(family)
             for case in (*owner.checks, *owner.configs(target))
         ]

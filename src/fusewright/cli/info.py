@@ -15,7 +15,7 @@ def describe_gpu(device: torch.device) -> str:
         return "none"
     gpu = torch.cuda.get_device_properties(device)
     size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
-    return f"{gpu.name} ({targets.target_of(device) or 'no Triton'}, {size})"
+    return f"{environment.device_name(device)} ({targets.target_of(device) or 'no Triton'}, {size})"
 
 
 def info() -> None:

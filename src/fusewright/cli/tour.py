@@ -33,6 +33,7 @@ def tour(workers: common.Workers = None) -> None:
     """Check each operator once, time one small case of each family, and suggest what to try next."""
     device, target = common.prepare(interpret=True, timed=True)
     forced = backends.forced()
+    common.require_kernels(target, forced)
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions().items())
     common.say(f"{versions}\nGPU: {info.describe_gpu(device)}")
     common.announce(device, target, forced)
@@ -65,6 +66,6 @@ def tour(workers: common.Workers = None) -> None:
     common.say("")
     common.show(tables.Table("", rows))
     if device.type != "cuda":
-        common.say("These times are plain PyTorch's on the CPU, and say nothing of the kernels' speed.")
+        common.say("These times are plain PyTorch's on the CPU, and say nothing of the GPU kernels' speed.")
     failures.finish(len(checks) + len(timed), "checks")
     common.say(f"\n{NEXT}")

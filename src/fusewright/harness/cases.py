@@ -1,5 +1,7 @@
 """What a family gives the harness. A case's `build` is sent to other processes, so it must pickle."""
 
+import functools
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -7,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
+import fusewright
 from fusewright.harness.accuracy import Expected, exactly
 from fusewright.harness.inputs import BulkInputs, Inputs
 from fusewright.runtime import backends
@@ -28,10 +31,17 @@ class Trial:
 @dataclass(frozen=True)
 class CheckCase:
     name: str
-    operator: str
+    operator: str  # the public function that it calls, such as "mla.decode"
     build: Callable[[Inputs], Trial]
-    tuned: bool = False  # each of a target's backends must serve it, and not only the last in the table
+    # The backends that must serve it besides `portable`. True stands for all that its operator has for GPUs.
+    tuned: bool | tuple[str, ...] = False
     variant: bool = False  # another case reaches its config, with other addressing or another format
+
+    def requires(self, backend: str) -> bool:
+        """Whether it fails if that backend declines it."""
+        if backend in ("portable", "reference"):
+            return True
+        return backend in self.tuned if isinstance(self.tuned, tuple) else self.tuned and backend != "cpu"
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,13 @@ Item = TypeVar("Item")
 def backends_on(target: Target) -> tuple[str, ...]:
     """The backends with kernels that run on a target, best first."""
     return tuple(row.name for row in backends.TABLE if row.runs_on(target))
+
+
+@functools.cache
+def has_backend(operator: str, backend: str) -> bool:
+    """Whether the folder of a public function, such as "mla.decode", holds that backend."""
+    folder = functools.reduce(getattr, operator.split("."), fusewright).__module__.rpartition(".")[0]
+    return importlib.util.find_spec(f"{folder}.{backend}") is not None
 
 
 def sampled(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fusewright.harness import accuracy, digests, errors, pool
-from fusewright.harness.cases import CheckCase, Trial, backends_on
+from fusewright.harness.cases import CheckCase, Trial, backends_on, has_backend
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime import backends
 from fusewright.runtime.target import Target
@@ -45,11 +45,17 @@ def poisoned_allocations() -> AbstractContextManager[None]:
 
 
 def kernel_backends(case: CheckCase, target: Target | None) -> tuple[str, ...]:
-    """The backends with a kernel for the case, best first. Without Triton there is only the reference."""
+    """The backends that must serve the case on the target, best first. Without Triton there is only the reference."""
     if target is None:
         return ("reference",)
-    names = backends_on(target)
-    return names if case.tuned else names[-1:]
+    *tuned, last = backends_on(target)
+    return *(name for name in tuned if case.requires(name) and has_backend(case.operator, name)), last
+
+
+def offered_backends(case: CheckCase, target: Target | None, device: torch.device, every: bool) -> tuple[str, ...]:
+    """Those, and others of its operator's, which may decline it: `cpu` on a CPU, and with `every` those for the GPU."""
+    names = kernel_backends(replace(case, tuned=True) if every else case, target)
+    return (*names, "cpu") if device.type == "cpu" and has_backend(case.operator, "cpu") else names
 
 
 def attempt(trial: Trial) -> tuple[Mapping[str, torch.Tensor], accuracy.Verdict]:
@@ -76,18 +82,22 @@ class Task:
     default: str | None = None  # the backend that a user's call should take. It is left unforced, and must serve
 
     def _outcome(self, trial: Trial, backend: str) -> Outcome:
-        unforced = backend == self.default and backends.target_for(self.case.operator, self.device) is not None
+        on_gpu = self.device.type == "cuda"  # elsewhere, a call that forces nothing takes no Triton kernel
+        unforced = backend == self.default and (on_gpu or backend not in ("portable", "reference"))
         try:
             with nullcontext() if unforced else backends.backend(backend), backends.trace() as dispatches:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", ".* cannot be built")  # a fallback would hide the broken kernel
                     actual, verdict = attempt(trial)
         except Exception as error:
-            if isinstance(error, backends.CannotServe) and not self.case.tuned and backend != backends.TABLE[-1].name:
+            if isinstance(error, backends.CannotServe) and not self.case.requires(backend):
                 return Outcome(accuracy.Verdict(), declined=str(error))
             return _failed(errors.describe(error))
-        if unforced and all(dispatch.backend != backend for dispatch in dispatches):
-            return _failed(f"a call that forces no backend did not take {backend}")
+        if all(dispatch.backend != backend for dispatch in dispatches):
+            if backend == "cpu" and not self.case.requires(backend):
+                return Outcome(accuracy.Verdict(), declined="the cpu backend leaves it to the reference")
+            if unforced or backend == "cpu":
+                return _failed(f"a call that forces {'no backend' if unforced else backend} did not take {backend}")
         return Outcome(verdict, {name: digests.digest(actual[name]) for name in actual if name not in trial.varying})
 
     def run(self) -> list[Outcome]:

@@ -10,9 +10,8 @@ from fusewright.harness import errors, pool
 from fusewright.harness.cases import BenchCase, CheckCase
 from fusewright.harness.inputs import BulkInputs, Inputs
 from fusewright.runtime import backends
-from fusewright.runtime.target import GFX942, SM_80, SM_90, SM_100, Target
+from fusewright.runtime.target import Target
 
-TARGETS = {str(target): target for target in (SM_90, SM_80, SM_100, GFX942)}
 # On sm_90, with the Triton that the kernels are tuned on and with a later one, whose assembler spills more scalars.
 MAX_SPILLED_BYTES, MAX_SPILLED_BYTES_LATER = 64, 256
 MAX_SECONDS = 900  # for one job
@@ -46,7 +45,7 @@ def judge(kernels: Sequence[Kernel], target: Target, triton_version: str) -> str
     for name, shared_bytes, _, spilled_bytes, _ in kernels:
         if shared_bytes > target.shared_bytes:
             problems.append(f"{name} needs {shared_bytes} bytes of shared memory of {target.shared_bytes}")
-        if target == SM_90 and (spilled_bytes or 0) > max_spilled:
+        if target.arch == 90 and (spilled_bytes or 0) > max_spilled:
             problems.append(f"{name} spills {spilled_bytes} bytes, over {max_spilled}")
     return "; ".join(problems) or None
 

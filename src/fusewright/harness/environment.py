@@ -18,7 +18,11 @@ def default_device() -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    """It says so if the GPU runs an older one's instructions, since its results are then of neither."""
+    if device.type != "cuda":
+        return f"{platform.machine()} CPU"
+    name, target = torch.cuda.get_device_name(device), targets.target_of(device)
+    return f"{name} running {target}'s instructions" if target and target.real_arch else name
 
 
 def versions(packages: Iterable[str] = ()) -> dict[str, str]:

@@ -52,5 +52,6 @@ def compiling_for(target: targets.Target) -> Iterator[list[Compiled]]:
                 direct = target.vendor == "cuda" and kernels.layout_of(kernel, launch, kernels.flatten(launch, plan))
                 found.append(_report(kernel.compiled, bool(direct)))
 
-    with internals.absent_gpu(target.vendor, target.arch), dry_run.reading(compile_plan, target, zeroed=False):
+    absent = internals.absent_gpu(target.vendor, target.real_arch or target.arch)
+    with absent, dry_run.reading(compile_plan, target, zeroed=False):
         yield found
