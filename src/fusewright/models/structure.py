@@ -2,7 +2,7 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -55,6 +55,33 @@ def is_watched(module: nn.Module) -> bool:
     return any(_is_foreign(each) for each in (*hooks, *forwards) if each is not None)
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, in another order and several times sooner."""
+    found, seen = [model], {model, None}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def any_watched(modules: Sequence[nn.Module]) -> bool:
+    """`is_watched` for many. Those with nothing of their own are judged once for each class."""
+    plain = {}
+    for module in modules:
+        if not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+            plain[type(module)] = module
+        elif is_watched(module):
+            return True
+    return any(map(is_watched, plain.values()))
+
+
+def stock_file(module: nn.Module) -> str | None:
+    """The Python module of transformers that defines the forward, if it is one of a model's."""
+    return getattr(_stock_class(module), "__module__", None)
+
+
 def stock_name(module: nn.Module) -> str | None:
     """The name of transformers' class whose forward the module has, if it has one's."""
     owner = _stock_class(module)
@@ -66,8 +93,8 @@ def is_plain_norm(module: nn.Module) -> bool:
     return (stock_name(module) or "").endswith("RMSNorm") and hasattr(module, "variance_epsilon")
 
 
-def angle_table(embeddings: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-    """What a rotary embedding returns, complex or as cos and sin twice over, as rows [cos | sin]."""
+def angle_table(embeddings: Tensor | tuple[Tensor, Tensor], doubled: bool = True) -> Tensor:
+    """What a rotary embedding returns, complex or as cos and sin, which may be `doubled`, as rows [cos | sin]."""
     if isinstance(embeddings, Tensor):
         return torch.cat((embeddings.real, embeddings.imag), -1).flatten(0, -2)
-    return torch.cat([each[..., : each.shape[-1] // 2] for each in embeddings], -1).flatten(0, -2)
+    return torch.cat([each.chunk(2, -1)[0] if doubled else each for each in embeddings], -1).flatten(0, -2)

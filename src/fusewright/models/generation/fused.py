@@ -73,7 +73,7 @@ class LatentAttention:
         if layer.q_lora_rank is not None:
             norm = layer.q_a_layernorm
             q = layer.q_b_proj(add_rms(None, q, None, norm.weight, norm.variance_epsilon)[1])
-        return layer.o_proj(latent.attend(layer, q, compressed, self._expansion, self._cache, places))
+        return layer.o_proj(latent.attend(layer, q, compressed, self._expansion, self._cache, places, latent.rope_style(layer)))
 
 
 def _groups(lengths: Sequence[int]) -> Iterator[slice]:

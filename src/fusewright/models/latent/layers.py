@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from fusewright import mla, moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
-from fusewright.models.layers.weights import SplitLatent
 
 FORMATS = ("native", "fp8", "fp8_block", "mxfp4")
 MAX_LATENT, MAX_ROPE = 1024, 256  # of `mla.decode`
@@ -26,13 +25,14 @@ ROPE_STYLES = {
 
 
 class Places(NamedTuple):
-    """Where each request's new token goes, and what it sees: tensors [B], as `mla`'s operators take them."""
+    """Where each new token goes, and what each request sees, as `mla`'s operators take them."""
 
     slots: Tensor
     lengths: Tensor
     starts: Tensor | None
     positions: Tensor  # rows of `cos_sin`
     cos_sin: Tensor
+    page_table: Tensor | None = None
 
 
 def is_latent(module: nn.Module) -> bool:
@@ -43,7 +43,8 @@ def unsupported_parts(layer: Any) -> str | None:
     """The step reads the weights of two parts and does not call them. Adapters and hooks may come at any time."""
     expansion, norm = layer.kv_b_proj, layer.kv_a_layernorm
     is_dense = type(expansion) is nn.Linear and type(expansion.weight) is nn.Parameter
-    if not (is_dense or type(expansion) in (moe.Linear, SplitLatent)) or getattr(expansion, "bias", None) is not None:
+    is_ours = type(expansion).__module__.startswith("fusewright.")
+    if not (is_dense or is_ours) or getattr(expansion, "bias", None) is not None:
         return "its kv_b_proj has an adapter, a bias or weights of another library, which cannot be absorbed"
     if not structure.is_plain_norm(norm):
         return f"its kv_a_layernorm is a {type(norm).__name__}"
@@ -58,11 +59,15 @@ def unsupported(layer: Any) -> str | None:
         return f"it also has {', '.join(extras)}"
     if structure.stock_name(layer) not in ROPE_STYLES:
         return f"{type(layer).__name__} is none of the layers whose forward is known: {', '.join(ROPE_STYLES)}"
+    return unsupported_sizes(layer) or unsupported_parts(layer)
+
+
+def unsupported_sizes(layer: Any) -> str | None:
     if layer.kv_lora_rank > MAX_LATENT or not 0 < layer.qk_rope_head_dim <= MAX_ROPE:
         return f"mla.decode takes up to {MAX_LATENT} latent columns, and 2 to {MAX_ROPE} with RoPE"
     if layer.num_key_value_groups != 1:
         return "its config has fewer KV heads than heads"
-    return unsupported_parts(layer)
+    return None
 
 
 def rope_style(layer: Any) -> str:
@@ -92,26 +97,29 @@ def expansion_weight(layer: Any, dtype: torch.dtype) -> Tensor:
 
 
 def attend(
-    layer: Any, q: Tensor, compressed: Tensor, expansion: Tensor, cache: mla.LatentCache, places: Places
+    layer: Any, q: Tensor, compressed: Tensor, expansion: Tensor, cache: mla.LatentCache, places: Places, style: str
 ) -> Tensor:
-    """Caches one token of each request, and returns the input of `o_proj` for it.
+    """Caches equally many tokens of each request, and returns the input of `o_proj` for them.
 
     Args:
-        q, compressed: [B, ...], the outputs of the query's projection and of `kv_a_proj_with_mqa`.
+        q, compressed: [tokens, ...], the outputs of the query's projection and of `kv_a_proj_with_mqa`.
         expansion: the dense weight of `kv_b_proj`, in their dtype.
     """
-    requests, heads, norm = q.shape[0], layer.num_heads, layer.kv_a_layernorm
+    tokens, heads, norm = q.shape[0], layer.num_heads, layer.kv_a_layernorm
     latent, plain, rope, value = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
     # An eager step is bound by the host, where one split costs less than two slices.
-    q_plain, q_rope = q.view(requests, heads, plain + rope).split_with_sizes((plain, rope), 2)
+    q_plain, q_rope = q.view(tokens, heads, plain + rope).split_with_sizes((plain, rope), 2)
     for_keys, for_values = expansion.view(heads, plain + value, latent).split_with_sizes((plain, value), 1)
-    absorbed = q.new_empty(requests, heads, latent + rope)
+    absorbed = q.new_empty(tokens, heads, latent + rope)
     absorbed_latent, absorbed_rope = absorbed.split_with_sizes((latent, rope), 2)
     new_latent, new_key = compressed.split_with_sizes((latent, rope), 1)
     mla.rope_append(
         cache, q_rope, new_latent, new_key, places.slots, places.positions, places.cos_sin,
-        style=rope_style(layer), norm_weight=norm.weight, eps=norm.variance_epsilon, q_out=absorbed_rope,
+        style=style, norm_weight=norm.weight, eps=norm.variance_epsilon, q_out=absorbed_rope,
     )  # fmt: skip
     absorb(q_plain, for_keys.mT, absorbed_latent)
-    mixed = mla.decode(absorbed.unsqueeze(1), cache, places.lengths, sm_scale=layer.scaling, starts=places.starts)
-    return absorb(mixed.squeeze(1), for_values, q.new_empty(requests, heads, value)).flatten(1)
+    mixed = mla.decode(
+        absorbed.view(places.lengths.shape[0], -1, heads, latent + rope), cache, places.lengths,
+        sm_scale=layer.scaling, starts=places.starts, page_table=places.page_table,
+    )  # fmt: skip
+    return absorb(mixed.flatten(0, 1), for_values, q.new_empty(tokens, heads, value)).flatten(1)

@@ -130,7 +130,8 @@ def _decode(layer: Any, cache: Any, history: LatentHistory, given: dict[str, Any
     is_low_rank = layer.q_lora_rank is not None
     q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden))) if is_low_rank else layer.q_proj(hidden)
     expansion = layers.expansion_weight(layer, hidden.dtype)
-    out = layers.attend(layer, q[:, 0], layer.kv_a_proj_with_mqa(hidden)[:, 0], expansion, history.rows, places)
+    compressed, style = layer.kv_a_proj_with_mqa(hidden)[:, 0], layers.rope_style(layer)
+    out = layers.attend(layer, q[:, 0], compressed, expansion, history.rows, places, style)
     history.length += 1
     return layer.o_proj(out[:, None])
 

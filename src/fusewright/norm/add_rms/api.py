@@ -14,9 +14,12 @@ class AddRms(NamedTuple):
     residual: Tensor | None
     update: Tensor
     extra: Tensor | None
-    weight: Tensor
+    weight: Tensor | None
+    update_weight: Tensor | None
+    scale: Tensor | None
     eps: float
     multiplier: float
+    offset: float
 
 
 def outputs(call: AddRms) -> list[Output]:
@@ -25,8 +28,11 @@ def outputs(call: AddRms) -> list[Output]:
     checks.tensor("residual", call.residual, checks.FLOAT_DTYPES, *update.shape)
     checks.tensor("extra", call.extra, checks.FLOAT_DTYPES, *update.shape)
     checks.tensor("weight", call.weight, checks.FLOAT_DTYPES, update.shape[1])
+    checks.tensor("update_weight", call.update_weight, checks.FLOAT_DTYPES, update.shape[1])
+    checks.tensor("scale", call.scale, checks.FLOAT_DTYPES, 1)
     checks.integer("the width of update", update.shape[1], 1)
     checks.same_device(update=update, residual=call.residual, extra=call.extra, weight=call.weight)
+    checks.same_device(update=update, update_weight=call.update_weight, scale=call.scale)
     return [Output(update.shape, update.dtype)] * 2
 
 
@@ -38,9 +44,16 @@ _add_rms = Operator("norm_add_rms", AddRms, outputs, _reference, package=__packa
 
 
 def add_rms(
-    residual: Tensor | None, update: Tensor, extra: Tensor | None, weight: Tensor, eps: float, multiplier: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """residual + (update + extra) × multiplier, and its RMSNorm. All are [T, width], and `weight` is [width]."""
-    call = AddRms(residual=residual, update=update, extra=extra, weight=weight, eps=eps, multiplier=multiplier)
-    total, out = _add_rms(call)
+    residual: Tensor | None, update: Tensor, extra: Tensor | None, weight: Tensor | None, eps: float,
+    multiplier: float = 1.0, *, offset: float = 0.0, update_weight: Tensor | None = None, scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """(residual + (update + extra) × multiplier) × scale, and its RMSNorm. All are [T, width].
+
+    Args:
+        weight: [width], or None for a norm without one.
+        offset: is added to both weights.
+        update_weight: [width], of an RMSNorm with the same `eps` that update + extra takes first.
+        scale: [1].
+    """
+    total, out = _add_rms(AddRms(residual, update, extra, weight, update_weight, scale, eps, multiplier, offset))
     return total, out

@@ -14,25 +14,44 @@ from fusewright.runtime.target import Target
 
 
 @triton.jit
+def _row(pointer, offsets, live):
+    return tl.load(pointer + offsets, live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _normalized(x, gains, eps, like, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
+    unit = x * tl.rsqrt(tl.sum(x * x) * (1.0 / WIDTH) + eps)
+    if gains is not None:
+        unit = rounded(unit, like) * gains if OFFSET == 0 else unit * (gains + OFFSET)
+    return unit
+
+
+@triton.jit
 def add_and_normalize(
-    residual, update, extra, weight, total, out, token_stride, column_stride, eps, multiplier,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    residual, update, extra, weight, update_weight, scale, total, out, token_stride, column_stride, eps, multiplier,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 
-    gains = tl.load(weight + columns, live, other=0.0).to(tl.float32)
-    x = tl.load(update + token * token_stride + columns * column_stride, live, other=0.0).to(tl.float32)
+    # Every load comes before the first sum, so that their latencies overlap.
+    gains = None if weight is None else _row(weight, columns, live)
+    update_gains = None if update_weight is None else _row(update_weight, columns, live)
+    earlier = None if residual is None else _row(residual, offsets, live)
+    x = _row(update, token * token_stride + columns * column_stride, live)
     if extra is not None:
-        x = rounded(x + tl.load(extra + offsets, live, other=0.0).to(tl.float32), out)
+        x = rounded(x + _row(extra, offsets, live), out)
+    if update_weight is not None:
+        x = rounded(_normalized(x, update_gains, eps, out, WIDTH, OFFSET), out)
     x = rounded(x * multiplier, out)
     if residual is not None:
-        x = rounded(x + tl.load(residual + offsets, live, other=0.0).to(tl.float32), out)
+        x = rounded(x + earlier, out)
+    if scale is not None:
+        x = rounded(x * tl.load(scale).to(tl.float32), out)
     tl.store(total + offsets, x.to(out.dtype.element_ty), live)
-    unit = rounded(x * tl.rsqrt(tl.sum(x * x) * (1.0 / WIDTH) + eps), out)
-    tl.store(out + offsets, (unit * gains).to(out.dtype.element_ty), live)
+    tl.store(out + offsets, _normalized(x, gains, eps, out, WIDTH, OFFSET).to(out.dtype.element_ty), live)
 
 
 class Config(NamedTuple):
@@ -51,10 +70,11 @@ def choose(call: AddRms, target: Target) -> Config:
 
 def build(plan: Plan, call: AddRms, config: Config) -> None:
     (tokens, width), (total, out) = call.update.shape, plan.outputs
-    residual, extra = (None if each is None else plan.contiguous(each) for each in (call.residual, call.extra))
+    rows = {name: getattr(call, name) for name in ("residual", "extra", "weight", "update_weight")}
     plan.launch(
         add_and_normalize, (tokens,), num_warps=config.num_warps, pdl=plan.target.has_pdl,
-        residual=residual, extra=extra, weight=plan.contiguous(call.weight), total=total, out=out,
+        **{name: None if each is None else plan.contiguous(each) for name, each in rows.items()},
         update=call.update, token_stride=call.update.stride(0), column_stride=call.update.stride(1),
-        eps=call.eps, multiplier=call.multiplier, WIDTH=width, BLOCK=config.block, PDL=plan.target.has_pdl,
+        scale=call.scale, total=total, out=out, eps=call.eps, multiplier=call.multiplier,
+        WIDTH=width, BLOCK=config.block, OFFSET=call.offset, PDL=plan.target.has_pdl,
     )  # fmt: skip

@@ -1,0 +1,164 @@
+"""The second half of a block: an MLP, experts, or both."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fusewright import moe
+from fusewright.mla.absorb.api import absorb
+from fusewright.models import structure
+from fusewright.models.layers.batch import Batch, Room, Rows, Unsupported
+from fusewright.models.layers.norm import Norm
+from fusewright.models.layers.sparse import DenseRouter, SparseBlock
+
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}  # theirs, and ours
+
+Update = tuple[Tensor, Tensor | None]  # the output is the sum of the two
+
+
+class FeedForward(Protocol):
+    """
+    Attributes:
+        can_capture: whether a call never waits for the GPU.
+    """
+
+    can_capture: bool
+
+    def bypassed(self) -> list[nn.Module]: ...
+
+    def allocate(self, room: Room) -> None: ...
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+        """x [T, hidden] is the normalised `residual`."""
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("fusewright.")
+
+
+def _called(module: nn.Module, x: Tensor) -> Tensor:
+    out = module(x[None])
+    return (out[0] if isinstance(out, tuple) else out)[0]
+
+
+class MLP:
+    """A packed gated MLP runs as a table of one expert, which shares its memory. Any other module is called.
+
+    Args:
+        activation: transformers' name for it.
+    """
+
+    can_capture = True
+
+    def __init__(self, module: nn.Module, activation: str = "silu") -> None:
+        self.module, self._activation = module, activation
+        self._tables: dict[str, Any] = {}
+
+    def bypassed(self) -> list[nn.Module]:
+        return []
+
+    def allocate(self, room: Room) -> None:
+        from transformers.activations import ACT2FN
+
+        name, children = self._activation, self.module._modules
+        parts: dict[str, Any] = {part: children.get(f"{part}_proj") for part in ("gate", "up", "down")}
+        if not room.has_kernels or name not in ACTIVATIONS or any(type(p) is not moe.Linear for p in parts.values()):
+            return
+        has_activation = type(children.get("act_fn")) is room.once(("activation", name), lambda: type(ACT2FN[name]))
+        if not (has_activation and len(children) == 4 and (structure.stock_name(self.module) or "").endswith("MLP")):
+            return
+        self._tables["activation"] = ACTIVATIONS[name]
+        for part, layer in parts.items():
+            self._tables[part] = moe.PackedWeight(layer.codes, layer.factors, (1, *layer.shape))
+            self._tables[f"{part}_bias"] = None if layer.bias is None else layer.bias[None]
+
+    def output(self, x: Tensor, batch: Batch) -> Tensor:
+        if not self._tables:
+            return _called(self.module, x)
+
+        def only_expert() -> dict[str, Tensor]:
+            weights = x.new_ones(len(x), 1, dtype=torch.float32)
+            return dict(expert_ids=torch.zeros_like(weights, dtype=torch.int32), weights=weights)
+
+        return moe.experts(x, **batch.once("only expert", only_expert), **self._tables)
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+        return self.output(x, batch), None
+
+
+class MoE:
+    """Runs a `SparseBlock` by its parts. Any other block is called, and may wait for the GPU.
+
+    Args:
+        activation: of the shared expert.
+    """
+
+    def __init__(self, module: Any, activation: str = "silu") -> None:
+        self.module, self._shared, self._gate = module, None, None
+        self.can_capture = isinstance(module, SparseBlock)
+        self._has_parts = self.can_capture and _is_ours(module)
+        if self._has_parts:
+            shared = module.shared_expert if module.shared_experts is None else module.shared_experts
+            self._shared = None if shared is None else MLP(shared, activation)
+
+    def bypassed(self) -> list[nn.Module]:
+        return []
+
+    def allocate(self, room: Room) -> None:
+        if self._shared is not None:
+            self._shared.allocate(room)
+        gate: Any = self.module.gate if self._has_parts and room.has_kernels else None
+        if type(gate) is DenseRouter and gate.weight.dtype == room.dtype and getattr(gate, "bias", None) is None:
+            self._gate = partial(_router_logits, gate.weight[None])
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+        if not self._has_parts:
+            return _called(self.module, x), None
+        shared = None if self._shared is None else partial(self._shared.output, batch=batch)
+        return self.module.parts(x, self._gate if isinstance(batch, Rows) else None, shared)[:2]
+
+
+def _router_logits(weight: Tensor, x: Tensor) -> Tensor:
+    """A GEMM of PyTorch's would not overlap the kernels around it through PDL."""
+    return absorb(x[:, None], weight, x.new_empty(x.shape[0], 1, weight.shape[1], dtype=torch.float32))[:, 0]
+
+
+def feed_forward(module: nn.Module, activation: str = "silu") -> MLP | MoE:
+    has_experts = isinstance(module, SparseBlock) or "experts" in module._modules
+    return (MoE if has_experts else MLP)(module, activation)
+
+
+class MLPAndExperts:
+    """An MLP and experts side by side, each with a norm after it. The router and the experts have their own input norms.
+
+    Args:
+        router: has a `norm` without a weight, then `scale` [hidden] times `scalar_root_size`, `proj`, and
+            `per_expert_scale` [experts], which multiplies the renormalised softmax.
+        experts: called with x, expert ids and weights.
+    """
+
+    def __init__(
+        self, *, mlp: MLP, mlp_out_norm: Norm, router: Any, top_k: int, experts_norm: Norm, experts: nn.Module,
+        experts_out_norm: Norm,
+    ) -> None:  # fmt: skip
+        if not hasattr(router, "per_expert_scale"):
+            raise Unsupported(f"its router is a {type(router).__name__}")
+        self._mlp, self._router, self._top_k, self._experts = mlp, router, top_k, experts
+        self._norms = mlp_out_norm, Norm(router.norm), experts_norm, experts_out_norm
+        self.can_capture = _is_ours(experts)
+
+    def bypassed(self) -> list[nn.Module]:
+        return [self._router, *(norm.module for norm in self._norms)]
+
+    def allocate(self, room: Room) -> None:
+        self._mlp.allocate(room)
+        self._norms[1].weight = self._router.scale.float() * self._router.scalar_root_size
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+        mlp_out_norm, router_norm, experts_norm, experts_out_norm = self._norms
+        ids, weights = moe.route(self._router.proj(router_norm(residual)), self._top_k)
+        weights = weights * self._router.per_expert_scale.index_select(0, ids.view(-1)).view(ids.shape)
+        routed = self._experts(experts_norm(residual), ids if self.can_capture else ids.long(), weights)
+        return mlp_out_norm(self._mlp.output(x, batch)), experts_out_norm(routed)
