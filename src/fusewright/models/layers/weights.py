@@ -8,20 +8,22 @@ from torch.nn import functional
 
 from fusewright import moe
 from fusewright.moe.gemm.reference import activate, slots_of
+from fusewright.runtime import checks
 
 
 class DenseTable(nn.Module):
-    """`moe.IndexedLinear` for a weight [E, N, K] that is not packed."""
+    """`moe.IndexedLinear` for a weight [E, N, K] that is not packed, and any bias [E, N]."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
+        self.bias = None if bias is None else nn.Parameter(bias)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.weight.shape)
 
-    def forward(self, x: Tensor, expert_ids: Tensor) -> Tensor:
+    def _products(self, x: Tensor, expert_ids: Tensor) -> Tensor:
         experts = len(self.weight)
         if len(x) <= experts or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             # Copying each row's matrix needs no synchronisation.
@@ -30,6 +32,10 @@ class DenseTable(nn.Module):
         order = expert_ids.argsort(stable=True)
         runs = x[order].split(expert_ids.bincount(minlength=experts).tolist())
         return torch.cat(list(map(functional.linear, runs, self.weight)))[order.argsort()]
+
+    def forward(self, x: Tensor, expert_ids: Tensor) -> Tensor:
+        products = self._products(x, expert_ids)
+        return products if self.bias is None else products + self.bias[expert_ids]
 
 
 def table(weight: moe.PackedWeight | Tensor) -> nn.Module:
@@ -50,6 +56,19 @@ class UnfusedExperts(nn.Module):
         rows, ids = x.repeat_interleave(expert_ids.shape[1], 0), expert_ids.flatten()
         inner = activate(self.gate_proj(rows, ids), self.up_proj(rows, ids), self.activation)
         return (self.down_proj(inner, ids).unflatten(0, expert_ids.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+
+class ScaledEmbedding(moe.Embedding):
+    """A packed embedding whose rows are multiplied by `scale`, which is first rounded to their dtype."""
+
+    def __init__(self, weight: moe.PackedWeight, dtype: torch.dtype, scale: float) -> None:
+        super().__init__(weight, dtype)
+        self.scales_by_dtype = {
+            each: torch.tensor(scale, dtype=each, device="cpu").item() for each in checks.FLOAT_DTYPES
+        }
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) * self.scales_by_dtype[self.dtype]
 
 
 class TiedHead(nn.Module):

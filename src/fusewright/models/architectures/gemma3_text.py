@@ -1,0 +1,56 @@
+"""Gemma 3: norms of 1 + w before and after each half of a block, and a RoPE for each kind of layer."""
+
+from typing import Any
+
+from fusewright.models import layers
+from fusewright.models.architectures._architecture import Architecture, Settings
+from fusewright.models.architectures._parts import TINY, stock_layers, window
+
+OPTIONS = dict(
+    hidden_size=64, head_dim=64, query_pre_attn_scalar=40, sliding_window=5, sliding_window_pattern=2,
+    rope_local_base_freq=50.0, rope_scaling=dict(rope_type="linear", factor=8.0), final_logit_softcapping=3.0,
+    attention_bias=True, tie_word_embeddings=True,
+)  # fmt: skip
+
+
+def _norm(module: Any) -> layers.Norm:
+    return layers.Norm(module, offset=1.0)
+
+
+def _block(model: Any, layer: Any, index: int) -> layers.Block:
+    config, stock = model.config, layer.self_attn
+    rope = layers.Rope(model.model.rotary_emb, config.layer_types[index])
+    q_norm, k_norm = _norm(stock.q_norm), _norm(stock.k_norm)
+    return layers.Block(
+        layer,
+        norm=_norm(layer.input_layernorm),
+        mixer=layers.Attention(stock, rope, window=window(config, index), q_norm=q_norm, k_norm=k_norm),
+        mixer_out_norm=_norm(layer.post_attention_layernorm),
+        ffn_norm=_norm(layer.pre_feedforward_layernorm),
+        ffn=layers.MLP(layer.mlp, config.hidden_activation),
+        ffn_out_norm=_norm(layer.post_feedforward_layernorm),
+    )
+
+
+def assemble(model: Any) -> layers.Decoder:
+    blocks = [_block(model, layer, index) for index, layer in enumerate(stock_layers(model))]
+    cap = model.config.final_logit_softcapping
+    return layers.Decoder(model, model.model, blocks, norm=_norm(model.model.norm), logit_cap=cap)
+
+
+def write(config: Any) -> Settings:
+    full, sliding = (config.rope_parameters[kind] for kind in ("full_attention", "sliding_attention"))
+    pattern = [*config.layer_types, "full_attention"].index("full_attention") + 1
+    rope = dict(rope_theta=full["rope_theta"], rope_local_base_freq=sliding["rope_theta"], rope_scaling=full)
+    return rope | dict(sliding_window_pattern=pattern)
+
+
+ARCHITECTURE = Architecture(
+    "Gemma 3 270M and 1B",
+    tiny=TINY | OPTIONS,
+    assemble=assemble,
+    slides="by layer_types",
+    fixed=dict(attn_logit_softcapping=(None,), use_bidirectional_attention=(False, None)),
+    write=write,
+    mlx_assumes=dict(final_logit_softcapping=None, attention_bias=False),
+)

@@ -1,0 +1,38 @@
+"""MiniCPM3: latent attention and a dense MLP, with a scaled embedding, residual updates and logits."""
+
+from typing import Any
+
+from fusewright.models import layers
+from fusewright.models.architectures import deepseek_v2
+from fusewright.models.architectures._architecture import Architecture, Settings
+from fusewright.models.architectures._parts import TINY
+
+FACTORS = [1 + column / 8 for column in range(16)]
+OPTIONS = dict(
+    num_key_value_heads=2, q_lora_rank=64, kv_lora_rank=128, qk_nope_head_dim=64, qk_rope_head_dim=32, scale_emb=5,
+    scale_depth=0.9, dim_model_base=32, attention_bias=True,
+    rope_scaling=dict(type="longrope", short_factor=FACTORS, long_factor=FACTORS, original_max_position_embeddings=320),
+)  # fmt: skip
+
+
+def assemble(model: Any) -> layers.Decoder:
+    scale = 1 / model.config.logits_scaling
+    return deepseek_v2.assemble(model, "halves", residual_scale="residual_scale", logit_scale=scale)
+
+
+def write(config: Any) -> Settings:
+    """mlx-lm has only LongRoPE for this model. With factors of 1, that is plain RoPE."""
+    if config.rope_parameters["rope_type"] != "default":
+        return {}
+    ones, length = [1.0] * (config.qk_rope_head_dim // 2), config.max_position_embeddings
+    rope = dict(short_factor=ones, long_factor=ones, original_max_position_embeddings=length, factor=1.0)
+    return dict(rope_scaling=rope | dict(type="longrope", rope_type="longrope"))
+
+
+ARCHITECTURE = Architecture(
+    "MiniCPM3",
+    tiny=TINY | OPTIONS,
+    assemble=assemble,
+    write=write,
+    can_tie=False,  # with a tied head, mlx-lm does not scale the logits
+)

@@ -1,0 +1,34 @@
+"""MiniMax-M2: one norm over all of a token's queries and one over its keys, partial RoPE, and sigmoid experts."""
+
+from typing import Any
+
+from fusewright.models.architectures import mixtral, qwen3
+from fusewright.models.architectures._architecture import Architecture, Experts, Settings
+from fusewright.models.architectures._parts import TINY
+
+OPTIONS = dict(
+    head_dim=64, rotary_dim=32, num_key_value_heads=2, num_attention_heads=4, num_local_experts=8,
+    num_experts_per_tok=2, intermediate_size=64, shared_intermediate_size=0,
+)  # fmt: skip
+FIXED: dict[str, tuple[object, ...]] = dict(
+    scoring_func=("sigmoid",), use_qk_norm=(True,), qk_norm_type=("per_layer",), use_routing_bias=(True,),
+    shared_intermediate_size=(0, None),
+)  # fmt: skip
+
+
+def write(config: Any) -> Settings:
+    rotated = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
+    return dict(rotary_dim=rotated, shared_intermediate_size=0)
+
+
+ARCHITECTURE = Architecture(
+    "MiniMax-M2",
+    tiny=TINY | OPTIONS,
+    assemble=qwen3.assemble,  # a norm spans all heads if its weight does
+    fixed=FIXED,
+    renames=mixtral.RENAMES,
+    layouts=mixtral.LAYOUTS,
+    experts=Experts(lambda config: dict(scoring="sigmoid")),
+    write=write,
+    mlx_assumes=dict(rope_scaling=None),
+)
