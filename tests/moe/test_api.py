@@ -51,7 +51,7 @@ def test_a_call_is_traced(backend, layer):
         moe.linear(layer.batch(1)[0], layer.matrices[0][0])
     (call,) = calls
     assert call.operator == "moe.linear" and (call.backend == "reference") == (backend == "reference")
-    assert backend == "reference" or call.config.schedule == "dense"
+    assert backend in ("reference", "cpu") or call.config.schedule == "dense"
 
 
 def test_index_checks_let_sentinels_pass(layer, monkeypatch):
@@ -71,7 +71,7 @@ def test_a_map_entry_past_the_table_raises_or_gives_nan(backend, layer, monkeypa
     x, ids, weights = layer.batch(tokens)
     expert_map = ids.new_tensor([0, 1, 2, -1, 3, 4])  # the fourth and fifth are the marks for no expert
     ids[0, 0], ids[1, 0], ids[2, 0], ids[2, 1] = 5, 3, 4, 9
-    if backend == "reference":
+    if backend in ("reference", "cpu"):
         with pytest.raises(ValueError, match="expert_map holds 4"):
             moe.experts(x, *layer.matrices, ids, weights, expert_map=expert_map)
         return

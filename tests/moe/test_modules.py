@@ -76,12 +76,15 @@ def test_loading_another_group_size_leaves_the_old_weight_whole(inputs):
     assert torch.equal(old.dequantize(), before) and torch.equal(module.packed.dequantize(), new.dequantize())
 
 
-def test_loading_the_same_format_keeps_the_memory(layer, make_layer):
-    block = moe.Experts(*make_layer().matrices)
+def test_loading_the_same_format_keeps_the_memory(inputs):
+    old, new = (
+        [moe.PackedWeight.quantize(inputs.normal(3, 64, 64, dtype=torch.bfloat16)) for _ in range(3)] for _ in range(2)
+    )
+    block = moe.Experts(*old)
     places = [buffer.data_ptr() for buffer in block.buffers()]
-    block.load_state_dict(moe.Experts(*layer.matrices).state_dict())
+    block.load_state_dict(moe.Experts(*new).state_dict())
     assert places == [buffer.data_ptr() for buffer in block.buffers()]
-    assert torch.equal(block.down_proj.packed.dequantize(), layer.matrices[2].dequantize())
+    assert torch.equal(block.down_proj.packed.dequantize(), new[2].dequantize())
 
 
 def test_bad_state_dicts_are_refused(inputs):

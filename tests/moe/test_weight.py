@@ -59,7 +59,7 @@ def test_codes_lie_as_the_layout_describes(bits):
 def test_factors_lie_as_the_layout_describes_and_padding_is_zero():
     words, scales, biases = mlx_tensors(4, 32, torch.bfloat16, 27, 160)
     scales, biases = scales.nan_to_num(), biases.nan_to_num()
-    weight = PackedWeight.from_mlx(words, scales, biases, group_size=32)
+    weight = PackedWeight.from_mlx(words, scales, biases, group_size=32).tiled()
     assert weight.factors.shape == (1, 2, 2, 8, 4, 2, 2)
     assert weight.factors[0, 0, 1, 2, 3, 1].tolist() == [scales[26, 3], biases[26, 3]]
     for padded, columns in (layout.plain_codes(weight.codes), 160), (layout.plain_factors(weight.factors), 5):
@@ -74,13 +74,14 @@ def test_chunks_change_nothing(monkeypatch, chunk):
     monkeypatch.setattr(layout, "CHUNK", chunk)
     for pieces in PackedWeight.quantize(dense, 3), PackedWeight.from_mlx(*tensors):
         assert torch.equal(pieces.codes, whole.codes) and torch.equal(pieces.factors, whole.factors)
+        assert torch.equal(pieces.tiled().dequantize(), values)
     assert_same_bits(whole.to_mlx(), tensors)
     assert torch.equal(whole.dequantize(), values)
 
 
 def test_it_holds_one_copy():
     tensors = mlx_tensors(5, 64, torch.bfloat16, 2, 32, 256)
-    weight = PackedWeight.from_mlx(*tensors)
+    weight = PackedWeight.from_mlx(*tensors).tiled()
     held = sum(value.untyped_storage().nbytes() for value in vars(weight).values() if isinstance(value, torch.Tensor))
     assert held == weight.nbytes == sum(tensor.nbytes for tensor in tensors)
 

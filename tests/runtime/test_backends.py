@@ -66,10 +66,10 @@ def test_other_threads_are_neither_forced_nor_traced():
 @pytest.mark.parametrize(
     ("gpu", "operator", "expected"),
     [
-        (target.SM_90, "mla.decode", ["hopper", "portable"]),
+        (target.SM_90, "mla.decode", ["hopper", "ampere", "portable"]),
         (target.SM_90, "attention.merge", ["portable"]),
-        (target.SM_80, "mla.decode", ["portable"]),
-        (target.SM_100, "mla.decode", ["portable"]),
+        (target.SM_80, "mla.decode", ["ampere", "portable"]),
+        (target.SM_100, "mla.decode", ["ampere", "portable"]),
         (target.GFX942, "mla.decode", ["portable"]),
     ],
 )

@@ -3,6 +3,8 @@
 A row of codes is one little-endian bit stream in 32-bit words, so codes of 3, 5 and 6 bits straddle words.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,19 @@ BITS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 SMALLEST_SCALE = 1e-7
 REFITS = 2
+MIN_DISTANCE = 5  # in steps from zero to code 0; nearer, bf16 would not hold the value of code 8, which a CPU needs
+
+
+def _pair_nibbles(codes: Tensor) -> Tensor:
+    pairs = codes.clone(memory_format=torch.contiguous_format).view(torch.int16)
+    return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., columns] to int32 words [..., columns * bits / 32]."""
+    if bits in (4, 8):
+        whole = codes if bits == 8 else _pair_nibbles(codes)
+        return whole.clone(memory_format=torch.contiguous_format).view(torch.int32)
     # Eight codes fill a whole number of bytes, and fit in one int64.
     octets = codes.unflatten(-1, (-1, 8))
     stream = octets.new_zeros(octets.shape[:-1], dtype=torch.int64)
@@ -25,19 +36,21 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def unpack(words: Tensor, bits: int) -> Tensor:
     """int32 or uint32 words [..., columns * bits / 32] to uint8 [..., columns]."""
     octets = words.view(torch.int32).flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    stream = torch.nn.functional.pad(octets.view(-1, bits), (0, 8 - bits)).view(torch.int64)
-    codes = torch.cat([(stream >> (index * bits)).to(torch.uint8) for index in range(8)], -1) & (2**bits - 1)
+    if bits == 8:
+        codes = octets
+    elif bits == 4:
+        pairs = octets.short()
+        codes = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    else:
+        stream = torch.nn.functional.pad(octets.view(-1, bits), (0, 8 - bits)).view(torch.int64)
+        codes = torch.cat([(stream >> (index * bits)).to(torch.uint8) for index in range(8)], -1) & (2**bits - 1)
     return codes.view(*words.shape[:-1], words.shape[-1] * 32 // bits)
 
 
 def decode(codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
     """uint8 [..., columns] and factors [..., groups] to fp32 [..., columns]."""
-    groups = codes.unflatten(-1, (scales.shape[-1], -1))
-    return (groups * scales.float()[..., None] + biases.float()[..., None]).flatten(-2)
-
-
-def _nearest_codes(groups: Tensor, scales: Tensor, biases: Tensor, top: int) -> Tensor:
-    return ((groups - biases) / scales).nan_to_num_(nan=0.0).round_().clamp_(0, top)
+    groups = codes.unflatten(-1, (scales.shape[-1], -1)).float()
+    return groups.mul_(scales.float()[..., None]).add_(biases.float()[..., None]).flatten(-2)
 
 
 def _exact_zero(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
@@ -50,11 +63,66 @@ def _exact_zero(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
     return torch.where(distance == 0, step, edge / distance), torch.where(distance == 0, 0.0, edge)
 
 
-def _least_squares(groups: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-    middle = codes.mean(-1, keepdim=True)
-    centred = codes - middle
-    scales = (centred * groups).sum(-1, keepdim=True) / centred.square().sum(-1, keepdim=True)
-    return scales, groups.mean(-1, keepdim=True) - scales * middle
+def _whole_range(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Code 0 is the lowest value, or at 4 bits the highest if the lowest is close to zero."""
+    step = (high - low) / top
+    is_close = (low > -MIN_DISTANCE * step) & (high > -low) & (top == 15)
+    return torch.where(is_close, -step, step), torch.where(is_close, high, low)
+
+
+class _Fit(NamedTuple):
+    scales: Tensor
+    biases: Tensor
+    error: Tensor  # the L2 norm
+
+    def or_better(self, rival: "_Fit") -> "_Fit":
+        wins = rival.error < self.error
+        return _Fit(*(torch.where(wins, new, old) for new, old in zip(rival, self, strict=True)))
+
+
+class _Fitter:
+    """Judges and improves factors for groups [..., size]. Its time goes in passes over them, so it makes few."""
+
+    def __init__(self, groups: Tensor, top: int, dtype: torch.dtype) -> None:
+        self._groups, self._top, self._dtype, self._size = groups, top, dtype, groups.shape[-1]
+        self._mean = groups.mean(-1, keepdim=True)
+        self._misses, self._codes = groups - self._mean, torch.empty_like(groups)
+        self._spread = self._misses.norm(dim=-1, keepdim=True)
+
+    def _stored(self, factor: Tensor) -> Tensor:
+        most = torch.finfo(self._dtype).max
+        return factor.clamp(-most, most).to(self._dtype).float()
+
+    def nearest_codes(self, scales: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
+        """In memory that the next call reuses. Also the step, which stands in for a scale of zero."""
+        step = scales.masked_fill(scales == 0, 2**-50)
+        torch.sub(self._groups, biases, out=self._misses).div_(step)
+        return torch.round(self._misses, out=self._codes).clamp_(0, self._top), step
+
+    def judge(self, scales: Tensor, biases: Tensor) -> _Fit:
+        """As the factors will be stored."""
+        scales, biases = self._stored(scales), self._stored(biases)
+        codes, step = self.nearest_codes(scales, biases)
+        return _Fit(scales, biases, self._misses.sub_(codes).norm(dim=-1, keepdim=True).mul_(step.abs()))
+
+    def refit(self, fit: _Fit) -> tuple[Tensor, Tensor]:
+        """The least-squares factors for the codes of the fit that was judged last.
+
+        The covariance of values and codes follows from their variances and that of their difference, with no pass.
+        """
+        middle = self._codes.mean(-1, keepdim=True)
+        of_codes = self._codes.norm(dim=-1, keepdim=True).square_().sub_(middle.square(), alpha=self._size)
+        mean_miss = (self._mean - fit.biases).div_(fit.scales).sub_(middle)
+        of_misses = (fit.error / fit.scales).square_().sub_(mean_miss.square_(), alpha=self._size)
+        twice = (self._spread / fit.scales).square_().add_(of_codes).sub_(of_misses)
+        scales = twice.div_(of_codes).mul_(fit.scales).mul_(0.5)
+        return scales, self._mean - scales * middle
+
+    def split_at_mean(self) -> tuple[Tensor, Tensor]:
+        """For one bit: the means of the values on either side of their mean."""
+        upper = self._groups > self._mean
+        low, high = ((self._groups * side).sum(-1, True) / side.sum(-1, True) for side in (~upper, upper))
+        return high - low, low
 
 
 def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,23 +131,23 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     Each group takes the factors with the least squared error among MLX's own, those that span its range, and
     least-squares fits. All are judged as they will be stored, so no group comes out worse than MLX makes it.
     """
-    groups, top = values.float().contiguous().unflatten(-1, (-1, group_size)), 2**bits - 1
-
-    def judged(scales: Tensor, biases: Tensor) -> tuple[Tensor, ...]:
-        most = torch.finfo(values.dtype).max
-        scales, biases = (factor.clamp(-most, most).to(values.dtype).float() for factor in (scales, biases))
-        misses = _nearest_codes(groups, scales, biases, top).mul_(scales).add_(biases).sub_(groups)
-        return scales, biases, misses.square_().sum(-1, keepdim=True)
-
-    def better(held: tuple[Tensor, ...], rival: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(torch.where(rival[2] < held[2], new, old) for new, old in zip(rival, held, strict=True))
-
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    best = better(judged(*_exact_zero(low, high, top)), judged((high - low) / top, low))
+    groups, top = values.detach().float().contiguous().unflatten(-1, (-1, group_size)), 2**bits - 1
+    fitter, low, high = _Fitter(groups, top, values.dtype), groups.amin(-1, True), groups.amax(-1, True)
+    starts = [_whole_range(low, high, top)]
     if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
-        best = better(best, judged(*_least_squares(groups, (groups > groups.mean(-1, keepdim=True)).float())))
-    for _ in range(REFITS):
-        best = better(best, judged(*_least_squares(groups, _nearest_codes(groups, best[0], best[1], top))))
-    scales, biases, _ = best
-    codes = _nearest_codes(groups, scales, biases, top).to(torch.uint8).flatten(-2)
-    return codes, scales[..., 0].to(values.dtype), biases[..., 0].to(values.dtype)
+        starts.append(fitter.split_at_mean())
+
+    best = fitter.judge(*_exact_zero(low, high, top))
+    scales, biases = fitter.refit(best)
+    for start in starts:
+        fit = fitter.judge(*start)
+        scales, biases, _ = _Fit(scales, biases, best.error).or_better(_Fit(*fitter.refit(fit), fit.error))
+        best = best.or_better(fit)
+    for left in reversed(range(REFITS)):
+        best = best.or_better(fit := fitter.judge(scales, biases))
+        if left:
+            scales, biases = fitter.refit(fit)
+
+    codes = fitter.nearest_codes(best.scales, best.biases)[0].nan_to_num_(nan=0.0)
+    codes = codes.short().to(torch.uint8).flatten(-2)  # two casts, since a CPU has no vector instruction for one
+    return codes, best.scales[..., 0].to(values.dtype), best.biases[..., 0].to(values.dtype)

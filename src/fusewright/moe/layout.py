@@ -1,4 +1,4 @@
-"""The order in which a packed weight lies in memory. It is never stored, and may change.
+"""The order in which a packed weight lies in a GPU's memory. It is never stored, and may change.
 
 Rows are padded to tiles of 16 and columns to steps of 128, with zero codes and zero factors. Within them,
 
@@ -14,7 +14,7 @@ own dtype or, for mxfp4, one uint8 scale.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from fusewright.runtime.sizes import ceil_div
 
 TILE, STEP, PAIRS = 16, 128, 16
 CHUNK = 2**22  # weights that are converted at a time, which bounds the memory that a conversion takes
+CPU_CHUNK = 2**19  # few enough for a CPU's caches
 
 
 def allocate(
@@ -34,16 +35,39 @@ def allocate(
     return codes, torch.empty((*blocks, 8, STEP // group_size, 2, parts), dtype=dtype, device=device)
 
 
-def chunks(experts: int, rows: int, columns: int) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+def chunks(
+    experts: int, rows: int, columns: int, tile: int = TILE, device: torch.device | None = None
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Indices of matching pieces: of a tensor [experts, rows, ...], and of the codes and factors."""
-    tiles = ceil_div(rows, TILE)
-    tiles_at_once = max(CHUNK // (TILE * columns), 1)
+    tiles, size = ceil_div(rows, tile), min(CHUNK, CPU_CHUNK) if device and device.type == "cpu" else CHUNK
+    tiles_at_once = max(size // (tile * columns), 1)
     experts_at_once = max(tiles_at_once // tiles, 1)
     for expert in range(0, experts, experts_at_once):
         some = slice(expert, expert + experts_at_once)
-        for tile in range(0, tiles, tiles_at_once):
-            end = tile + tiles_at_once
-            yield (some, slice(tile * TILE, end * TILE)), (some, slice(None), slice(tile, end))
+        for first in range(0, tiles, tiles_at_once):
+            end = first + tiles_at_once
+            yield (some, slice(first * tile, min(end * tile, rows))), (some, slice(None), slice(first, end))
+
+
+def build(
+    experts: int, rows: int, columns: int, bits: int, group_size: int, dtype: torch.dtype, device: torch.device,
+    read: Callable[[tuple[slice, ...]], tuple[Tensor, Tensor]],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Codes and factors, from what `read` gives for each piece of [experts, rows]."""
+    codes, factors = allocate(experts, rows, columns, bits, group_size, dtype, device)
+    for plain, arranged in () if codes.is_meta else chunks(experts, rows, columns):
+        some_codes, some_factors = read(plain)
+        codes[arranged] = arrange_codes(some_codes, bits)
+        factors[arranged] = arrange_factors(some_factors, group_size)
+    return codes, factors
+
+
+def read(codes: Tensor, factors: Tensor, experts: slice, rows: slice) -> tuple[Tensor, Tensor]:
+    """Plain codes and factors of these rows, with the columns' padding. `rows` must have both its ends."""
+    first, skipped = divmod(rows.start, TILE)
+    tiles = experts, slice(None), slice(first, ceil_div(rows.stop, TILE))
+    kept = slice(skipped, skipped + rows.stop - rows.start)
+    return plain_codes(codes[tiles])[:, kept], plain_factors(factors[tiles])[:, kept]
 
 
 @functools.cache

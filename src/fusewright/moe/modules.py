@@ -45,13 +45,18 @@ class _Packed(nn.Module):
         return f"{list(self.shape)}, bits={packed.bits}, group_size={packed.group_size}, mode={packed.mode!r}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        if fn(self.codes.new_empty(0)).dtype != self.codes.dtype:
+        if any(fn(self.codes.new_empty(0, dtype=kind)).dtype != kind for kind in (torch.int32, torch.uint8)):
             raise TypeError("this cast would also change the integers of packed weights; accepted: module.to(dtype)")
-        dtype, self.factors = self.factors.dtype, self.factors.view(torch.uint8)  # `to` leaves integers alone
+        device, dtype = self.codes.device, self.factors.dtype
+        self.factors = self.factors.view(torch.uint8)  # `to` leaves integers alone
         try:
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
         finally:
             self.factors = self.factors.view(dtype)
+        if self.codes.device != device and device.type != "meta":  # after `to_empty`, loading arranges them
+            moved = self.packed.for_device()
+            self.codes, self.factors = moved.codes, moved.factors
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         tensors = zip(("weight", "scales", "biases"), self.packed.to_mlx(), strict=True)
@@ -65,14 +70,16 @@ class _Packed(nn.Module):
         group_size, rest = divmod(self.shape[-1], max(scales.shape[-1], 1))
         if rest:
             raise ValueError(f"scales has {scales.shape[-1]} groups; accepted: a divisor of {self.shape[-1]}")
-        loaded = PackedWeight.from_mlx(weight, scales, biases, group_size=group_size)
         held = self.packed
-        alike = (held.bits, held.group_size, held.factors.dtype) == (loaded.bits, group_size, loaded.factors.dtype)
-        if alike and not assign and not held.is_placeholder:
+        if not assign:  # each device has an order of its own
+            weight, scales = weight.to(held.device), scales.to(held.device)
+            biases = biases.to(held.device) if isinstance(biases, Tensor) else biases
+        loaded = PackedWeight.from_mlx(weight, scales, biases, group_size=group_size)
+        kinds = {(each.codes.shape, each.factors.shape, each.factors.dtype) for each in (held, loaded)}
+        if len(kinds) == 1 and not assign and not held.is_placeholder:
             held.codes.copy_(loaded.codes)  # a captured graph stays right
             held.factors.copy_(loaded.factors)
         else:
-            loaded = loaded if assign else loaded.to(held.device)
             self.codes, self.factors = loaded.codes, loaded.factors
 
     def _load_from_state_dict(

@@ -1,6 +1,6 @@
 """A quantised matrix, or a table of them: a code for each weight, and factors [..., groups, parts]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fusewright.formats import affine, mxfp4
-from fusewright.moe import layout
-from fusewright.runtime import checks
+from fusewright.moe import cpu_layout, layout
+from fusewright.runtime import checks, dry_run
 from fusewright.runtime.sizes import ceil_div
 
 MODES = ("affine", "mxfp4")
@@ -75,7 +75,7 @@ def _repeated_zeros(like: Tensor, device: torch.device | str | int | None) -> Te
 
 
 class PackedWeight:
-    """Weights [N, K] or [E, N, K] in one of MLX's quantised formats, rearranged once for the kernels.
+    """Weights [N, K] or [E, N, K] in one of MLX's quantised formats, rearranged once for their device's kernels.
 
     Make one with `quantize`, `from_mlx` or `zeros`. No gradient flows to it. Pickles hold MLX's layout.
     """
@@ -89,12 +89,8 @@ class PackedWeight:
         read: Callable[[tuple[slice, ...]], tuple[Tensor, Tensor]],
     ) -> "PackedWeight":  # fmt: skip
         experts, rows, columns = (1, *shape)[-3:]
-        codes, factors = layout.allocate(experts, rows, columns, bits, group_size, dtype, device)
-        for plain, arranged in () if codes.is_meta else layout.chunks(experts, rows, columns):
-            some_codes, some_factors = read(plain)
-            codes[arranged] = layout.arrange_codes(some_codes, bits)
-            factors[arranged] = layout.arrange_factors(some_factors, group_size)
-        return cls(codes, factors, shape)
+        order = cpu_layout if cpu_layout.suits(device, dtype) else layout
+        return cls(*order.build(experts, rows, columns, bits, group_size, dtype, device, read), shape)
 
     @classmethod
     def quantize(
@@ -170,10 +166,12 @@ class PackedWeight:
 
     @property
     def bits(self) -> int:
-        return self.codes.shape[3]
+        return cpu_layout.bits_of(self.codes) if cpu_layout.holds(self.codes) else self.codes.shape[3]
 
     @property
     def group_size(self) -> int:
+        if cpu_layout.holds(self.codes):
+            return self.shape[-1] // self.factors.shape[2]
         return layout.STEP // self.factors.shape[4]
 
     @property
@@ -188,13 +186,17 @@ class PackedWeight:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.factors.nbytes
 
+    def _read(self, piece: tuple[slice, ...]) -> tuple[Tensor, Tensor]:
+        """The plain codes and factors of a piece of [experts, rows]."""
+        order, columns = cpu_layout if cpu_layout.holds(self.codes) else layout, self.shape[-1]
+        codes, factors = order.read(self.codes, self.factors, *piece)
+        return codes[:, :, :columns], factors[:, :, : columns // self.group_size]
+
     def _read_out(self, outs: list[Tensor], convert: Callable[[Tensor, Tensor], list[Tensor]]) -> None:
         rows, columns = self.shape[-2:]
-        for plain, arranged in () if self.codes.is_meta else layout.chunks(len(self.codes), rows, columns):
-            left = rows - plain[1].start
-            codes = layout.plain_codes(self.codes[arranged])[:, :left, :columns]
-            factors = layout.plain_factors(self.factors[arranged])[:, :left, : columns // self.group_size]
-            for out, piece in zip(outs, convert(codes, factors), strict=True):
+        tile = 2 * self.codes.shape[3] if cpu_layout.holds(self.codes) else layout.TILE
+        for plain, _ in () if self.codes.is_meta else layout.chunks(len(self.codes), rows, columns, tile, self.device):
+            for out, piece in zip(outs, convert(*self._read(plain)), strict=True):
                 _as_table(out)[plain] = piece
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -207,8 +209,9 @@ class PackedWeight:
     def to_mlx(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """MLX's `weight` (uint32), `scales` and `biases`, bit for bit. For mxfp4 the biases are None."""
         *outer, columns = self.shape
-        words = self.codes.new_empty((*outer, columns * self.bits // 32))
-        parts = [self.factors.new_empty((*outer, columns // self.group_size)) for _ in range(self.factors.shape[-1])]
+        words = self.codes.new_empty((*outer, columns * self.bits // 32), dtype=torch.int32)
+        groups = *outer, columns // self.group_size
+        parts = [self.factors.new_empty(groups) for _ in range(2 if self.mode == "affine" else 1)]
         self._read_out([words, *parts], lambda codes, factors: [affine.pack(codes, self.bits), *factors.unbind(-1)])
         return words.view(torch.uint32), parts[0], parts[1] if self.mode == "affine" else None
 
@@ -216,7 +219,36 @@ class PackedWeight:
         """The same weights on `device`. They share memory with these if they are already there."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is a {type(device).__name__}; accepted: a torch.device, its name or its index")
-        return self._derived(lambda tensor: tensor.to(device), self.shape, device)
+        moved = self._derived(lambda tensor: tensor.to(device), self.shape, device)
+        return moved if moved.device == self.device else moved.for_device()
+
+    def _rearranged(self, order: Any) -> "PackedWeight":
+        sizes = *(1, *self.shape)[-3:], self.bits, self.group_size, self.factors.dtype, self.device
+        return PackedWeight(*order.build(*sizes, self._read), self.shape)
+
+    def tiled(self) -> "PackedWeight":
+        """These weights in the order that GPU kernels read, on their own device. A copy, if they were in the CPU's."""
+        return self._rearranged(layout) if cpu_layout.holds(self.codes) else self
+
+    def for_device(self) -> "PackedWeight":
+        """These weights in the order that their device reads fastest. A copy, if they were in another."""
+        if self.is_placeholder or not cpu_layout.suits(self.device, self.factors.dtype):
+            return self.tiled()
+        return self if cpu_layout.holds(self.codes) else self._rearranged(cpu_layout)
+
+    @classmethod
+    def cat(cls, weights: Sequence["PackedWeight"]) -> "PackedWeight":
+        """A copy with the rows of each in turn. They must agree in all but their number of rows."""
+        kinds = {(w.shape[:-2], w.shape[-1], w.bits, w.group_size, w.factors.dtype, w.device) for w in weights}
+        if len(kinds) != 1:
+            raise ValueError(f"weights is {list(weights)}; accepted: one or more that differ only in their rows")
+        first = weights[0]
+        if any(cpu_layout.holds(w.codes) or w.shape[-2] % layout.TILE for w in weights):
+            stored = [(w.view(torch.int32), s, b) for w, s, b in map(cls.to_mlx, weights)]
+            parts: list[Any] = [None if part[0] is None else torch.cat(part, -2) for part in zip(*stored, strict=True)]
+            return cls.from_mlx(parts[0], parts[1], parts[2], first.bits)
+        shape = *first.shape[:-2], sum(w.shape[-2] for w in weights), first.shape[-1]
+        return cls(torch.cat([w.codes for w in weights], 2), torch.cat([w.factors for w in weights], 2), shape)
 
     @property
     def is_placeholder(self) -> bool:
@@ -292,7 +324,18 @@ def check_mlp_weights(gate: PackedWeight, up: PackedWeight, down: PackedWeight) 
             checks.shape(name, weight, *shape)
 
 
+def for_kernels(codes: Tensor, factors: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """A call's codes and factors in the order that GPU kernels read. A dry run needs only their shapes."""
+    weight = PackedWeight(codes, factors, (len(codes), rows, columns))
+    if dry_run.state.current and cpu_layout.holds(codes):
+        return layout.allocate(len(codes), rows, columns, weight.bits, weight.group_size, factors.dtype, codes.device)
+    weight = weight.tiled()
+    return weight.codes, weight.factors
+
+
 def check_storage(name: str, codes: Tensor, factors: Tensor, experts: int, rows: int, columns: int) -> None:
+    if cpu_layout.holds(codes):
+        return cpu_layout.check_storage(name, codes, factors, experts, rows, columns)
     blocks = experts, ceil_div(columns, layout.STEP), ceil_div(rows, layout.TILE)
     checks.dtype(f"{name}.codes", codes, (torch.int32,))
     checks.shape(f"{name}.codes", codes, *blocks, "bits", 64)

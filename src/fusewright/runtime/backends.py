@@ -7,6 +7,11 @@ A backend of an operator is a module of its name in the operator's folder, with 
     build(plan, call, config) -> None          the steps, on descriptions of the tensors
 
 To support a new GPU, add a row to `TABLE`, and such a module to each operator that has a kernel for it.
+
+The `cpu` backend has no target and no plan. Its module has two functions, which run once for each shape:
+
+    unsupported(call) -> str | None            why the reference serves the call instead
+    build(call) -> function                    gives a call's results, as the reference does; it keeps no tensor
 """
 
 import functools
@@ -41,7 +46,7 @@ TABLE: tuple[Backend, ...] = (  # the best first
     Backend("ampere", "an NVIDIA GPU from sm_80 on", lambda target: target.vendor == "cuda" and int(target.arch) >= 80),
     Backend("portable", "Triton", lambda target: True),
 )
-BACKENDS = (*(each.name for each in TABLE), "reference")
+BACKENDS = (*(each.name for each in TABLE), "cpu", "reference")
 # From `unsupported`: the backend has no kernel of its own for such calls, so the next serves them even if it is forced.
 DEFER = "it shares the next backend's kernel"
 
@@ -83,7 +88,10 @@ def _known(name: str, source: str) -> str:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Forces "hopper", "ampere", "portable" or "reference" on this thread. A call that it cannot serve raises."""
+    """Forces "hopper", "ampere", "portable", "cpu" or "reference" on this thread. A call that it cannot serve raises.
+
+    "cpu" is the default for CPU tensors, and leaves the calls that it has no quicker way for to the reference.
+    """
     previous, state.forced = state.forced, _known(name, "backend")
     try:
         yield
@@ -108,21 +116,30 @@ def forced() -> str | None:
 
 
 def target_for(operator: str, device: torch.device, stand_in: Target | None = None) -> Target | None:
-    """What to build a call's kernels for, or None if the reference serves it."""
+    """What to build a call's kernels for, or None if `cpu` or the reference serves it."""
     name = forced()
-    if name == "reference" or (name is None and stand_in is None and device.type != "cuda"):
+    if name == "cpu" and device.type != "cpu":
+        raise CannotServe(f"the cpu backend cannot serve {operator}: its tensors are on {device}")
+    if name in ("cpu", "reference") or (name is None and stand_in is None and device.type != "cuda"):
         return None
     target = stand_in or targets.target_of(device)
     if target is None and name is not None:
         need = "Triton is not installed" if not targets.has_triton() else f"its tensors are on {device}"
         hint = " (TRITON_INTERPRET=1 runs it on the CPU)" if name == "portable" and targets.has_triton() else ""
         raise CannotServe(f"the {name} backend cannot serve {operator}: {need}{hint}")
+    if target and (reason := targets.too_old(target)):
+        raise CannotServe(f"no backend can serve {operator}: {reason}")
     return target
 
 
 @functools.cache
 def _has_module(package: str, name: str) -> bool:
     return importlib.util.find_spec(f"{package}.{name}") is not None
+
+
+def on_cpu(package: str) -> list[str]:
+    """The backends that an operator tries for CPU tensors, in order, unless one with kernels is forced."""
+    return ["cpu", "reference"] if forced() != "reference" and _has_module(package, "cpu") else ["reference"]
 
 
 def candidates(operator: str, package: str, target: Target) -> list[str]:

@@ -13,6 +13,7 @@ from fusewright.runtime import internals
 INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+MAX_LISTED = 64  # indices that Python compares sooner than PyTorch does
 _check_variable = internals.variable("FUSEWRIGHT_CHECK")
 
 
@@ -111,17 +112,21 @@ def no_gradients(operator: str, **named: torch.Tensor | None) -> None:
 
 
 def indices_wanted(backend: str | None = None) -> bool:
-    """Whether to check indices: always on the "reference" backend, and elsewhere if FUSEWRIGHT_CHECK asks for it.
+    """Whether to check indices: always on "reference" and "cpu", and elsewhere if FUSEWRIGHT_CHECK asks for it.
 
     The checks synchronise, so a graph capture skips them.
     """
-    if backend != "reference" and _check_variable() in (None, "", "0"):
+    if backend not in ("reference", "cpu") and _check_variable() in (None, "", "0"):
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def within(name: str, values: torch.Tensor, least: int | None, most: int) -> None:
     """Synchronises: on a GPU, call it only if `indices_wanted`."""
+    if values.is_cpu and values.dim() == 1 and values.numel() <= MAX_LISTED:
+        listed = values.tolist()
+        if not listed or (max(listed) <= most and (least is None or min(listed) >= least)):
+            return
     outside = values > most if least is None else (values > most) | (values < least)
     if outside.any():
         accepted = f"at most {most}" if least is None else f"{least} to {most}"

@@ -7,6 +7,8 @@ get slower but stay right. `FUSEWRIGHT_PUBLIC_ONLY=1` fails every probe. `device
 import functools
 import inspect
 import os
+import platform
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
@@ -182,6 +184,44 @@ def quick_device(device: torch.device) -> Device:
         return found
 
     return _choose("quick allocation", probe, public) if device.type == "cuda" else public
+
+
+class Int4Kernel(NamedTuple):
+    """PyTorch's product with 4-bit weights on a CPU. Its weights are bytes [rows / block, columns, block / 2]."""
+
+    multiply: Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor], torch.Tensor]  # x, bytes, group size, factors
+    block: int
+    pairs_neighbours: bool  # whether a byte holds neighbouring rows, or rows that are half a block apart
+
+
+def _probe_int4() -> Int4Kernel:
+    """The order depends on the instruction set, so each that is known is tried on the identity."""
+    multiply, cpu = cast(Any, torch)._weight_int4pack_mm_for_cpu, torch.device("cpu")
+    codes = torch.randint(16, (128, 32), generator=torch.Generator().manual_seed(0), dtype=torch.uint8, device=cpu)
+    factors = torch.tensor([2, 16], dtype=torch.bfloat16, device=cpu).repeat(1, 128, 1)
+    identity = torch.eye(32, dtype=torch.bfloat16, device=cpu)
+    # On x86, only the loop without vector instructions pairs neighbours, and it is slower than dequantising.
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    for block in 64, 32, 16:
+        blocks = codes.view(-1, block, 32)
+        low, high = (blocks[:, ::2], blocks[:, 1::2]) if is_arm else blocks.chunk(2, 1)
+        packed = (low + 16 * high).mT.reshape(128, 16).contiguous()
+        if torch.equal(multiply(identity, packed, 32, factors).T, 2 * codes.bfloat16()):
+            return Int4Kernel(multiply, block, is_arm)
+    raise LookupError("the kernel's order is not known")
+
+
+def int4_kernel() -> Int4Kernel | None:
+    """None where PyTorch has no fast one. The reference then serves."""
+    if not _int4:
+        # On a thread of its own, which no mode of the caller's reaches: fake tensors would fail the probe.
+        thread = threading.Thread(target=lambda: _int4.append(_choose("the CPU's int4 kernel", _probe_int4, None)))
+        thread.start()
+        thread.join()
+    return _int4[0]
+
+
+_int4: list[Int4Kernel | None] = []
 
 
 # Triton

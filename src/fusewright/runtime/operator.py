@@ -45,8 +45,9 @@ class _Entry:
     """What is kept for one shape: no tensor and no result."""
 
     dispatch: backends.Dispatch
-    program: Any  # None for the reference
+    program: Any  # None if `function` serves
     guard: Callable[[Any], None] | None
+    function: Any = None  # of the call
     used: int = 0
 
 
@@ -63,8 +64,10 @@ class Operator(Generic[Call]):
         results: how many there are, or None if that varies.
         mutates: the tensors that it writes to. Such an operator refuses tensors that require a gradient.
         backward: without one, a backward pass that reaches a result raises.
-        check_indices: raises for an index outside its tensor. It runs for the reference, or with FUSEWRIGHT_CHECK=1.
+        check_indices: raises for an index outside its tensor. It runs on a CPU, or with FUSEWRIGHT_CHECK=1.
         guard: gives, once for each shape, a check to make on every call, such as that two tensors do not overlap.
+        for_kernels: for a call with tensors in an order that only the `cpu` backend reads, gives the same call in the
+            kernels' order, and otherwise None. Only calls on CPU tensors that a kernel is forced on need it.
     """
 
     def __init__(
@@ -81,11 +84,13 @@ class Operator(Generic[Call]):
         backward: autograd.Backward[Call] | None = None,
         check_indices: Callable[[Call], None] | None = None,
         guard: Callable[[Call], Callable[[Call], None]] | None = None,
+        for_kernels: Callable[[Call], Call | None] | None = None,
     ) -> None:
         assert package is not None
         self.name, self.package, self.results = name, package, results
         self._call: Any = call
         self._outputs, self._reference, self._check_indices, self._guard = outputs, reference, check_indices, guard
+        self._for_kernels = for_kernels
         self.label: Callable[[Call], str] = (lambda _: label) if isinstance(label, str) else label
         self._entries: dict[Hashable, _Entry] = {}
         self._recent: dict[Hashable, list[tuple[list[bool], Callable[..., bool], _Entry]]] = {}
@@ -211,9 +216,33 @@ class Operator(Generic[Call]):
             plan.returned = wanted or plan.returned
             return _program_class()(plan)
 
-        dispatch, program = self._plan(call, self._outputs(call), None, read)
-        entry = self._entries[frozen] = _Entry(dispatch, program, self._guard and self._guard(call))
+        outputs = self._outputs(call)
+        if self._for_kernels and (converted := self._converted(call, None)):
+            entry = self._converting(self._find(converted, self.tensors(converted), wanted)[0])
+        else:
+            dispatch, served = self._plan(call, outputs, None, read)
+            guard = self._guard and self._guard(call)
+            entry = _Entry(dispatch, None, guard, served) if callable(served) else _Entry(dispatch, served, guard)
+        self._entries[frozen] = entry
         return entry, addresses
+
+    def _converted(self, call: Call, stand_in: targets.Target | None) -> Call | None:
+        """The call in the kernels' order, if a kernel serves it and it is in another."""
+        device = _first(self.tensors(call)).device
+        if self._for_kernels and (device.type != "cpu" or backends.target_for(self.label(call), device, stand_in)):
+            return self._for_kernels(call)
+        return None
+
+    def _converting(self, entry: _Entry) -> _Entry:
+        """Converts in every call, since the tensors may change between them."""
+        convert: Any = self._for_kernels
+
+        def run(call: Call) -> Sequence[Tensor]:
+            call = convert(call)
+            tensors = [t for t in self.tensors(call) if t is not None]
+            return entry.program.run(tensors, [*map(_address, tensors)]) if entry.program else entry.function(call)
+
+        return _Entry(entry.dispatch, None, entry.guard, run)
 
     def _serve(self, entry: _Entry, call: Call, tensors: list[Tensor], addresses: list[int]) -> Sequence[Tensor]:
         entry.used = next(_clock)
@@ -224,13 +253,13 @@ class Operator(Generic[Call]):
         if self._check_indices and (not entry.program or _check_variable()):
             if checks.indices_wanted(entry.dispatch.backend):
                 self._check_indices(call)
-        results = entry.program.run(tensors, addresses) if entry.program else self._reference(call)
+        results = entry.program.run(tensors, addresses) if entry.program else entry.function(call)
         if self._mutated:
             torch.autograd.graph.increment_version([call[place] for place in self._mutated if call[place] is not None])
         return results
 
     def takes_reference(self, device: torch.device) -> bool:
-        """Whether the reference serves its calls on this device."""
+        """Whether plain PyTorch, the reference or the `cpu` backend, serves its calls on this device."""
         dry = dry_run.state.current
         return backends.target_for(self.name, device, dry.target if dry else None) is None
 
@@ -240,11 +269,17 @@ class Operator(Generic[Call]):
     def _plan(
         self, call: Call, outputs: Sequence[Output], target: targets.Target | None, read: Callable[[Plan], Any]
     ) -> tuple[backends.Dispatch, Any]:
-        """How the first backend that can serve the call does so, and what `read` makes of its plan."""
+        """How the first backend that can serve the call does so, and what `read` makes of its plan.
+
+        The `cpu` backend and the reference have no plan, and give a function of the call.
+        """
         label, tensors = self.label(call), self.tensors(call)
         device = _first(tensors).device
         if (target := backends.target_for(label, device, target)) is None:
-            return backends.Dispatch(label, "reference", "reference"), None
+            if device.type == "cpu" and "cpu" in backends.on_cpu(self.package):
+                if (module := backends.load(self.package, "cpu")).unsupported(call) is None:
+                    return backends.Dispatch(label, "cpu", "cpu"), module.build(call)
+            return backends.Dispatch(label, "reference", "reference"), self._reference
         if tuple(map(type, call[self._count :])) != self._option_types:
             options = zip(self._conversions, call[self._count :], strict=True)
             call = self._call._make((*call[: self._count], *[to(each) if to else each for to, each in options]))
@@ -266,7 +301,8 @@ class Operator(Generic[Call]):
         ]
 
     def _dry_run(self, call: Call, dry: dry_run.DryRun) -> list[Tensor]:
-        dispatch, _ = self._plan(call, self._outputs(call), dry.target, dry.read)
+        outputs = self._outputs(call)
+        dispatch, _ = self._plan(self._converted(call, dry.target) or call, outputs, dry.target, dry.read)
         for trace in backends.state.traces:
             trace.append(dispatch)
         if self._guard:

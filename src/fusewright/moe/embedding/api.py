@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.moe import cpu_layout
 from fusewright.moe.embedding import reference
-from fusewright.moe.weight import PackedWeight, check_storage, check_weight
+from fusewright.moe.weight import PackedWeight, check_storage, check_weight, for_kernels
 from fusewright.runtime import checks
 from fusewright.runtime.operator import Operator
 from fusewright.runtime.plan import Output
@@ -32,6 +33,13 @@ def outputs(call: EmbeddingCall) -> list[Output]:
     return [Output((*call.ids.shape, call.columns), call.dtype)]
 
 
+def _for_kernels(call: EmbeddingCall) -> EmbeddingCall | None:
+    if not cpu_layout.holds(call.codes):
+        return None
+    codes, factors = for_kernels(call.codes, call.factors, call.rows, call.columns)
+    return call._replace(codes=codes, factors=factors)
+
+
 _embedding = Operator(
     "moe_embedding",
     EmbeddingCall,
@@ -40,6 +48,7 @@ _embedding = Operator(
     package=__package__,
     label="moe.embedding",
     check_indices=lambda call: checks.within("ids", call.ids, 0, call.rows - 1),
+    for_kernels=_for_kernels,
 )
 
 

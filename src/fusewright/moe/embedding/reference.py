@@ -1,22 +1,26 @@
-"""The embedding look-up in plain PyTorch: the specification, and the CPU path."""
+"""The embedding look-up in plain PyTorch: the specification."""
 
 import torch
 from torch import Tensor
 
-from fusewright.moe import layout
+from fusewright.moe import cpu_layout, layout
 from fusewright.moe.weight import PackedWeight
 
 
 def embedding(ids: Tensor, weight: PackedWeight) -> Tensor:
     """fp32 [..., K] for ids inside the table. Only the tiles that hold the rows are unpacked."""
-    columns = weight.shape[1]
+    columns, is_tiled = weight.shape[1], not cpu_layout.holds(weight.codes)
+    tile = layout.TILE if is_tiled else 2 * weight.codes.shape[3]
     out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
     ids, rows = ids.flatten(), out.view(-1, columns)
-    step = max(layout.CHUNK // (layout.TILE * columns), 1)
+    step = max(layout.CHUNK // (tile * columns), 1)
     for first in range(0, len(ids), step):
         some = ids[first : first + step]
-        tiles, which = (some // layout.TILE).unique(return_inverse=True)
-        shape = len(tiles) * layout.TILE, columns
-        dense = PackedWeight(weight.codes[:, :, tiles], weight.factors[:, :, tiles], shape).dequantize()
-        rows[first : first + step] = dense[which * layout.TILE + some % layout.TILE]
+        tiles, which = (some // tile).unique(return_inverse=True)
+        if is_tiled:
+            held = weight.codes[:, :, tiles], weight.factors[:, :, tiles]
+        else:
+            held = cpu_layout.select(weight.codes, weight.factors, tiles)
+        dense = PackedWeight(*held, (len(tiles) * tile, columns)).dequantize()
+        rows[first : first + step] = dense[which * tile + some % tile]
     return out

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.moe import cpu_layout
 from fusewright.moe.gemm import reference
-from fusewright.moe.weight import PackedWeight, check_mlp_weights, check_storage, check_weight
+from fusewright.moe.weight import PackedWeight, check_mlp_weights, check_storage, check_weight, for_kernels
 from fusewright.runtime import autocast, checks
 from fusewright.runtime.autograd import Backward, Saved
 from fusewright.runtime.operator import Operator
@@ -170,6 +171,23 @@ def _mlp_reference(call: MlpCall) -> list[Tensor]:
     return [reference.experts(x, gate, up, down, slots, call.weights, call.activation, biases).to(x.dtype)]
 
 
+def _linear_for_kernels(call: LinearCall) -> LinearCall | None:
+    if not cpu_layout.holds(call.codes):
+        return None
+    codes, factors = for_kernels(call.codes, call.factors, call.rows, call.columns)
+    return call._replace(codes=codes, factors=factors)
+
+
+def _mlp_for_kernels(call: MlpCall) -> MlpCall | None:
+    if not any(cpu_layout.holds(matrix.codes) for matrix in call.matrices):
+        return None
+    fields: dict[str, Any] = {}
+    for name, (codes, factors, _) in zip(("gate", "up", "down"), call.matrices, strict=True):
+        shape = (call.hidden, call.inner) if name == "down" else (call.inner, call.hidden)
+        fields[f"{name}_codes"], fields[f"{name}_factors"] = for_kernels(codes, factors, *shape)
+    return call._replace(**fields)
+
+
 def _linear_backward(saved: Saved[LinearCall], gradients: Sequence[Any]) -> dict[str, Tensor | None]:
     call, ids = saved.call, saved.call.expert_ids
     call = call._replace(x=gradients[0], transposed=not call.transposed, dtype=saved.needed["x"])
@@ -223,6 +241,7 @@ _linear: Operator[LinearCall] = Operator(
     label=lambda call: "moe.linear" if call.expert_ids is None else "moe.indexed_linear",
     backward=Backward(_linear_backward, saves=("expert_ids", "expert_map", "codes", "factors")),
     check_indices=_check_indices,
+    for_kernels=_linear_for_kernels,
 )
 _mlp = Operator(
     "moe_mlp",
@@ -233,6 +252,7 @@ _mlp = Operator(
     label=lambda call: "moe.indexed_mlp" if call.weights is None else "moe.experts",
     backward=Backward(_mlp_backward, saves=MlpCall._fields),
     check_indices=_check_indices,
+    for_kernels=_mlp_for_kernels,
 )
 
 

@@ -1,4 +1,4 @@
-"""Expert layers in plain PyTorch: the specification, and the CPU path.
+"""Expert layers in plain PyTorch: the specification.
 
 Each function computes in fp32 (fp64 for fp64 inputs), and returns that dtype. One expert is dense at a time.
 """
