@@ -1,9 +1,9 @@
-"""Attention under interval masks (FlashMask), forward and backward."""
+"""Attention under interval masks (FlashMask), forward and backward, and decoding from a KV cache."""
 
 from fusewright.attention import masks
-from fusewright.attention.append import api as _append  # noqa: F401  registers the operator
-from fusewright.attention.decode import api as _decode  # noqa: F401
+from fusewright.attention.append.api import write as append
+from fusewright.attention.decode.api import attend as decode
 from fusewright.attention.flash.api import attention
 from fusewright.attention.masks.interval import IntervalMask
 
-__all__ = ["IntervalMask", "attention", "masks"]
+__all__ = ["IntervalMask", "append", "attention", "decode", "masks"]

@@ -1,1 +1,1 @@
-"""The RMSNorm, RoPE and KV cache append between a GQA layer's projections and its attention."""
+"""The RMSNorm, RoPE and KV cache write between a GQA layer's projections and its attention."""

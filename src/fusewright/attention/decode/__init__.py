@@ -1,1 +1,1 @@
-"""Grouped-query attention (GQA) for one new token of each request."""
+"""Grouped-query attention (GQA) from a few new tokens of each request to a paged or dense KV cache."""

@@ -5,51 +5,15 @@ from functools import partial
 
 import torch
 
-from fusewright.attention.append import api as append
-from fusewright.attention.append import reference as append_reference
-from fusewright.attention.decode import api as decode
-from fusewright.harness.accuracy import CHAIN, Expected, exactly
+from fusewright.harness.accuracy import CHAIN, Expected
 from fusewright.harness.cases import CheckCase, Trial
 from fusewright.harness.drawing import Dice, draw
-from fusewright.harness.inputs import Inputs, random_rotations
+from fusewright.harness.inputs import Inputs
 from fusewright.mla.absorb import api as absorb
 from fusewright.norm.add_rms import api as add_rms
 from fusewright.runtime.target import Target
 
-HALF, CAPACITY, HEAD_DIM = torch.bfloat16, 192, 80
-
-
-def _decode(inputs: Inputs, tokens: int = 3) -> Trial:
-    """The cache is NaN past each request's length."""
-    q, lengths = inputs.normal(tokens, 6, HEAD_DIM, dtype=HALF, std=4), inputs.integers(CAPACITY, tokens) + 1
-    cache = inputs.normal(2, tokens, 2, CAPACITY, HEAD_DIM, dtype=HALF)
-    unused = (torch.arange(CAPACITY, device=inputs.device) >= lengths[:, None])[:, None, None]
-    keys, values = cache.masked_fill(unused.mT, torch.nan)
-
-    def expect() -> dict[str, Expected]:
-        scores = 0.1 * q.double().unflatten(1, (2, 3)) @ cache[0].double().mT
-        out = scores.masked_fill(unused, -torch.inf).softmax(-1) @ cache[1].double()
-        return {"out": Expected(out.flatten(1, 2), HALF)}
-
-    return Trial(lambda: {"out": decode.decode(q, keys, values, lengths, 0.1)}, expect)
-
-
-def _append(inputs: Inputs, tokens: int = 3) -> Trial:
-    """q, k and v are parts of one projection. The whole cache is compared."""
-    q, k, v = inputs.normal(tokens, 10, HEAD_DIM, dtype=HALF).split([6, 2, 2], 1)
-    q_weight, k_weight = (inputs.normal(HEAD_DIM, dtype=HALF) for _ in range(2))
-    keys, values = (inputs.normal(tokens, 2, 16, HEAD_DIM, dtype=HALF) for _ in range(2))
-    rest = inputs.integers(16, tokens), random_rotations(inputs, 16, HEAD_DIM), 1e-6
-
-    def call() -> dict[str, torch.Tensor]:
-        return {"q": append.append(q, k, v, q_weight, k_weight, keys, values, *rest), "keys": keys, "values": values}
-
-    def expect() -> dict[str, Expected]:
-        new_keys, new_values = keys.double(), values.clone()
-        new_q = append_reference.append(q.double(), k.double(), v, q_weight, k_weight, new_keys, new_values, *rest)
-        return dict(q=Expected(new_q, HALF, CHAIN), keys=Expected(new_keys, HALF, CHAIN), values=exactly(new_values))
-
-    return Trial(call, expect)
+HALF = torch.bfloat16
 
 
 def _absorb(inputs: Inputs, tokens: int = 2) -> Trial:
@@ -82,7 +46,6 @@ def _case(name: str, folder: str, build: Callable[[Inputs], Trial]) -> CheckCase
     return CheckCase(name, f"{folder}.api.{folder.partition('.')[2]}", build)
 
 
-ATTENTION = [_case("decode/bf16", "attention.decode", _decode), _case("append/bf16", "attention.append", _append)]
 MLA = [_case("absorb/gemv", "mla.absorb", _absorb), _case("absorb/gemm", "mla.absorb", partial(_absorb, tokens=17))]
 NORM = [_case("add_rms/bf16", "norm.add_rms", _add_rms)]
 

@@ -1,15 +1,16 @@
-"""Cases for attention under interval masks."""
+"""Cases for attention under interval masks, and for decoding from a KV cache."""
 
 from fusewright.harness.cases import Family
-from fusewright.harness.families import decode_step
-from fusewright.harness.families.attention import benchmarks, checks, drawn
+from fusewright.harness.families.attention import append_checks, benchmarks, checks, decode_checks, drawn
 
 FAMILY = Family(
     "attention",
-    checks=[*checks.CHECKS, *decode_step.ATTENTION],
+    checks=[*checks.CHECKS, *decode_checks.CHECKS, *append_checks.CHECKS],
     benchmarks=benchmarks.BENCHMARKS,
     small_benchmarks=benchmarks.SMALL_BENCHMARKS,
-    configs=checks.configs,
-    drawn=lambda target, seed: [*drawn.cases(target, seed), *decode_step.drawn(decode_step.ATTENTION, target, seed)],
+    configs=lambda target: [*checks.configs(target), *decode_checks.configs(target), *append_checks.configs(target)],
+    drawn=lambda target, seed: [
+        case for each in (drawn.cases, decode_checks.drawn, append_checks.drawn) for case in each(target, seed)
+    ],
     ratios=benchmarks.RATIOS,
 )
