@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusewright.harness.families.moe.trials import MXFP4, Format, Layer, Product
-from fusewright.runtime.target import has_triton, interpreting
+from fusewright.runtime.target import SM_86, SM_90, has_triton, interpreting
 
 if not (has_triton() and interpreting()):
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
@@ -26,23 +26,33 @@ CASES = {  # the kernel, the count of SMs, and the call
     "down_reduce": ("gemv_down_reduce", 2, Layer((Format(2, 32),) * 3, 1, 3, 4, 64, 32, biased=True)),
     "per_sm": ("gemv_gate_up_per_sm", 4, Layer((Format(4, 32),) * 3, 1, 2, 2, 64, 32, biased=True)),
     "per_sm/mxfp4": ("gemv_gate_up_per_sm", 4, Layer((MXFP4,) * 3, 1, 2, 2, 64, 32, FP16, "clamped_swiglu")),
+    "per_sm/two_tiles": ("gemv_down_per_sm", 4, Layer((Format(3, 32),) * 3, 1, 2, 2, 96, 32, biased=True)),
+    "ampere/multistage": ("gemm_multistage", 1, Product(tokens=70, rows=72, columns=384)),
+    "ampere/multistage/experts": ("gemm_multistage", 2, Layer(MIXED, 40, 2, 2, 160, 96, biased=True, skewed=True)),
+    "ampere/multistage/mxfp4": ("gemm_multistage", 1, Product(MXFP4, 70, 2, 136, 160, FP16, mapped=True)),
+    "ampere/small_m": ("gemm_small_m", 8, Layer(MIXED, 9, 2, 2, 96, 32, biased=True)),
+    "ampere/one_token": ("gemv_down", 4, Layer((Format(4, 32),) * 3, 1, 2, 2, 64, 32, biased=True)),
 }
 PIPELINE_FAULTS = "wrong producer phase", "wrong consumer phase", "no producer wait", "no consumer wait", "no release"
 
 
+def options_of(name):
+    backend, target = ("ampere", SM_86) if name.startswith("ampere/") else ("hopper", SM_90)
+    return dict(backend=backend, target=target, num_sms=CASES[name][1])
+
+
 @pytest.mark.parametrize("seed, name", list(enumerate(CASES)), ids=list(CASES))
 def test_kernels(seed, name):
-    kernel, num_sms, case = CASES[name]
-    problem, calls = emulator.check(case, seed=seed, num_sms=num_sms)
+    kernel, _, case = CASES[name]
+    problem, calls = emulator.check(case, seed=seed, **options_of(name))
     assert problem is None
-    assert calls[-1].backend == "hopper" and kernel in calls[-1].kernel
+    assert calls[-1].backend == options_of(name)["backend"] and kernel in calls[-1].kernel
 
 
 @pytest.mark.parametrize(
     "name, fault",
     [("specialized", fault) for fault in PIPELINE_FAULTS]
-    + [(name, "no cp.async wait") for name in ("small_m", "down_reduce", "per_sm")],
+    + [(name, "no cp.async wait") for name in ("small_m", "down_reduce", "per_sm", "ampere/multistage")],
 )
 def test_a_planted_fault_is_caught(name, fault):
-    _, num_sms, case = CASES[name]
-    assert emulator.catches(fault, case, num_sms=num_sms)
+    assert emulator.catches(fault, CASES[name][2], **options_of(name))

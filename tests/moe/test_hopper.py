@@ -8,12 +8,14 @@ import torch
 import fusewright
 from fusewright.harness import accuracy, checking
 from fusewright.harness.families.moe import tilings
-from fusewright.harness.families.moe.checks import hopper_configs
+from fusewright.harness.families.moe.checks import nvidia_configs
 from fusewright.moe.gemm import problem
 from fusewright.moe.gemm.hopper import config
+from fusewright.moe.gemm.nvidia.config import PER_SM_KIB
+from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import SM_90
 
-CASES = {case.name: case for case in hopper_configs()}
+CASES = {case.name: case for case in nvidia_configs()}
 
 
 def chosen(tokens, top_k, experts, hidden, inner, shards=1, bits=4):
@@ -48,8 +50,8 @@ def test_an_sm_holds_exactly_one_block_of_each_per_sm_kernel():
         if first.kernel == "gemv_gate_up_per_sm":
             seen.add(first.warps)
             tile = 256 * bits + 128
-            ring = first.warps * (2 * tile * first.stages + 128 * config.padded(first.tiles))
-            shared = max(ring, 1024 * config.PER_SM_KIB) + 1024, second.warps * second.stages * tile + 1024
+            ring = first.warps * (2 * tile * first.stages + 128 * padded(first.tiles))
+            shared = max(ring, 1024 * PER_SM_KIB) + 1024, second.warps * second.stages * tile + 1024
             registers = [32 * each.warps * each.registers for each in (first, second)]
             assert sum(shared) <= whole < 2 * shared[0]
             assert sum(registers) <= 65536 < 2 * registers[1]

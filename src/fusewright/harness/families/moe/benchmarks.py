@@ -9,7 +9,7 @@ import torch
 from fusewright import moe
 from fusewright.harness import accuracy
 from fusewright.harness.cases import BenchCase, Ceiling, Contender, Peer, Workload, sampled
-from fusewright.harness.families.moe import batches, peers
+from fusewright.harness.families.moe import batches, marlin, peers
 from fusewright.harness.families.moe.batches import Batch, Shape
 from fusewright.harness.families.moe.checks import ROUTERS
 from fusewright.harness.families.moe.trials import Router, routing_trial
@@ -49,6 +49,9 @@ class Layer:
         table_bytes = sum(matrix.nbytes for matrix in matrices)
         layers = batch.rotation(matrices, table_bytes, copy.deepcopy)
         rivals = [Peer("Humming", "humming", partial(peers.humming, batch, self.humming_tokens))]
+        if (self.bits, self.group_size) == (4, 64):
+            rivals.append(Peer("Marlin", "vllm", partial(marlin.with_zero_points, batch)))
+            rivals.append(Peer("Marlin symmetric g128", "vllm", partial(marlin.symmetric, batch)))
         dense = [Peer("grouped_mm bf16", "torch", partial(peers.grouped_mm, batch))]
         ceilings: tuple[Ceiling, ...] = ("read", "matmul") if num_pairs > 16 * shape.experts else ("read",)
         return Workload(

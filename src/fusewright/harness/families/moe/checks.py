@@ -49,8 +49,8 @@ CHECKS = [
 ]
 
 
-def hopper_configs() -> list[CheckCase]:
-    """Every tiling on sm_90, and every width in both kernels. No size is a whole number of N-tiles or steps."""
+def nvidia_configs() -> list[CheckCase]:
+    """The main tilings of `hopper` and `ampere`, and every width in their GEMMs. No size is a whole number of steps."""
     layers = {
         "1-seat/split": Layer((Format(3, 32),) * 3, 1, 16, 16, 288, 1056),
         "1-seat/long": Layer((Format(2, 32),) * 3, 1, 2, 2, 96, 8352),
@@ -88,7 +88,7 @@ def hopper_configs() -> list[CheckCase]:
 
 def configs(target: Target) -> list[CheckCase]:
     """Every format with each schedule and block_m. Dtypes and activations take turns among them."""
-    cases = hopper_configs() if "hopper" in backends_on(target) else []
+    cases = nvidia_configs() if "ampere" in backends_on(target) else []
     dtypes, activations = itertools.cycle((torch.bfloat16, FP16)), itertools.cycle(ACTIVATIONS)
     main_formats = {*map(Format, BITS, itertools.cycle(GROUP_SIZES)), MXFP4}
     for format in FORMATS:

@@ -1,4 +1,4 @@
-"""A small case for each Hopper tiling that the listed configs leave out, found by asking `choose`."""
+"""A small case for each tiling of `hopper` or `ampere` that the listed configs leave out, found by asking `choose`."""
 
 import functools
 import itertools
@@ -7,23 +7,25 @@ from collections.abc import Iterable
 from fusewright.harness.cases import CheckCase, backends_on
 from fusewright.harness.families.moe import checks
 from fusewright.harness.families.moe.trials import Format, Layer, Product
+from fusewright.moe.gemm.ampere import config as ampere
 from fusewright.moe.gemm.api import inner_dtype
-from fusewright.moe.gemm.hopper import config
+from fusewright.moe.gemm.hopper import config as hopper
+from fusewright.moe.gemm.nvidia.config import Tiling
 from fusewright.moe.gemm.problem import Gemm, Packing, Routing
 from fusewright.runtime.target import Target
 
-Use = tuple[int, bool, config.Tiling]  # block_m, whether the GEMM is gate and up, and its tiling
+Use = tuple[int, bool, Tiling]  # block_m, whether the GEMM is gate and up, and its tiling
 # By falling size, which decides how many stages fit.
 _FORMATS = Format(8, 32, checks.FP32), Format(8), Format(6), Format(5), Format(4), Format(3), Format(2), Format(1, 128)
 # Users' digest files hold the names of the cases, so these stay as they were released.
 _CASE_NAMES = dict(
     gemm_small_m="few", gemm_warp_specialized="many", gemv_down_reduce="summed",
-    gemv_gate_up_per_sm="spread", gemv_down_per_sm="spread_summed",
+    gemv_gate_up_per_sm="spread", gemv_down_per_sm="spread_summed", gemm_multistage="multistage",
 )  # fmt: skip
 
 
 def uses(build: Layer | Product, target: Target) -> set[Use]:
-    """What the forward call gets on the hopper backend."""
+    """What the forward call gets on the target's best backend."""
 
     def gemm(rows: int, columns: int, formats: Iterable[Format], activation: str | None = None) -> Gemm:
         packings, dtype = tuple(Packing(*format) for format in formats), inner_dtype(build.dtype)
@@ -39,7 +41,7 @@ def uses(build: Layer | Product, target: Target) -> set[Use]:
         routing = Routing(build.tokens, build.top_k or 1, experts, True, known, build.top_k is not None)
         gated = gemm(build.inner, build.hidden, build.formats[:2], build.activation)
         specs = gated, gemm(build.hidden, build.inner, build.formats[2:])
-    chosen = config.choose_for(routing, specs, target)
+    chosen = (hopper if "hopper" in backends_on(target) else ampere).choose_for(routing, specs, target)
     return {(chosen.block_m, len(each.packings) == 2, chosen.tilings[place]) for place, each in enumerate(specs)}
 
 
@@ -65,7 +67,7 @@ def _label(use: Use) -> str:
 
 @functools.cache
 def cases(target: Target) -> list[CheckCase]:
-    if "hopper" not in backends_on(target):
+    if "ampere" not in backends_on(target):
         return []
     listed = [case.build for case in checks.configs(target) if case.tuned and not case.variant]
     reached = {use for build in listed if isinstance(build, Layer | Product) for use in uses(build, target)}

@@ -15,9 +15,9 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from fusewright.device import hopper
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import cp_async
-from fusewright.moe.gemm.hopper.entry import epilogue, find_work, input_rows, pairs_of_work, step_count
-from fusewright.moe.gemm.hopper.upcast import group_factors, paired, upcast
-from fusewright.moe.gemm.hopper.weight_tiles import allocate_weights, fetch_weights, load_tiles
+from fusewright.moe.gemm.nvidia.entry import epilogue, find_work, input_rows, pairs_of_work, step_count
+from fusewright.moe.gemm.nvidia.upcast import dequantize
+from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_weights, load_tiles
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -45,43 +45,14 @@ def producer(call, n_tiles, inputs, pipeline, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _by_row(factor, codes):
-    layout: gl.constexpr = gl.SliceLayout(1, codes.type.layout)
-    return gl.convert_layout(factor.to(codes.dtype).reshape([64]), layout, assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _dequantize_group(
-    words, factors, GROUP: gl.constexpr, PART: gl.constexpr, PARTS: gl.constexpr, DTYPE: gl.constexpr
-):
-    MXFP4: gl.constexpr = factors.dtype.is_uint8()
-    codes = upcast(words, PART, PARTS, MXFP4, DTYPE).reshape([64, 64 // PARTS])
-    codes = gl.convert_layout(codes, gl.DotOperandLayout(0, hopper.wgmma_layout(16), 2), assert_trivial=True)
-    scale, bias, offset = group_factors(factors, GROUP, len(words), DTYPE)
-    # Codes count in units that make a scale as large as its weights, which keeps it in fp16's normal range.
-    UNIT: gl.constexpr = 1.0 if MXFP4 or factors.dtype == DTYPE else 2.0 / (1 << len(words))
-    if not MXFP4 and factors.dtype != DTYPE:
-        # These factors get rounded. Counting from the code nearest zero keeps each error in proportion to its weight.
-        inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [scale], gl.float32, True, 1)
-        origin = gl.minimum(gl.maximum(-bias * inverse, 0.0), (1 << len(words)) - 1.0)
-        origin = origin + 8388608.0 - 8388608.0  # rounds it to a whole number
-        bias, offset = gl.fma(origin, scale, bias), offset + origin
-    asm: gl.constexpr = paired("{ .reg .b32 code; fma.rn.# code, $1, $2, $3; fma.rn.# $0, code, $4, $5; }", DTYPE)
-    if UNIT != 1.0:  # LLVM would move a plain product of a bf16 scale into fp16, after its rounding
-        scale = gl.fma(scale, gl.full_like(scale, 1 / UNIT), gl.zeros_like(scale))
-    offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale, codes)
-    operands = [codes, gl.full_like(codes, UNIT), offset, scale, _by_row(bias, codes)]
-    return gl.inline_asm_elementwise(asm, "=r,r,r,r,r,r", operands, codes.dtype, True, 2)
-
-
-@gluon.jit
 def _dequantize(tile, HALF: gl.constexpr, GROUPS: gl.constexpr, DTYPE: gl.constexpr):
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, hopper.wgmma_layout(16), 2)
     words, factors = tile
     if GROUPS < 4:
-        return _dequantize_group(words[HALF], factors, HALF * GROUPS // 2, 0, 1, DTYPE)
+        return dequantize(words[HALF], factors, HALF * GROUPS // 2, 0, 1, OPERAND, DTYPE)
     else:
-        left = _dequantize_group(words[HALF], factors, 2 * HALF, 0, 2, DTYPE)
-        right = _dequantize_group(words[HALF], factors, 2 * HALF + 1, 1, 2, DTYPE)
+        left = dequantize(words[HALF], factors, 2 * HALF, 0, 2, OPERAND, DTYPE)
+        right = dequantize(words[HALF], factors, 2 * HALF + 1, 1, 2, OPERAND, DTYPE)
         return gl.join(left, right).permute((0, 2, 1)).reshape([64, 64])
 
 

@@ -4,7 +4,7 @@ Such a call lasts as long as its busiest SM, and blocks would crowd onto the SMs
 and up claims over half of an SM's shared memory, and a block of down over half of its registers. An SM then has room
 for one block of each kernel, but not for two of the same.
 
-Tile: gate and up take `SPEC.tiles` × 16 rows for one pair; down takes 16 columns of one token's output.
+Tile: gate and up take `SPEC.tiles` × 16 rows for one pair; down takes as many columns of one token's output.
 Warps: 8 or 16 for gate and up, and 16 for down. They split K in steps of 128, and each copies its own weights.
 Shared memory: `SPEC.stages` packed tiles for each warp and matrix. x goes straight to registers.
 Barriers: no mbarrier, only cp.async waits. Down fetches its weights before its PDL wait.
@@ -16,18 +16,18 @@ bias. Tensors are [warps, 32]: one value for each thread.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fusewright.device.hopper import plain_layout
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import keep_alive
 from fusewright.formats.device import decode_e8m0
 from fusewright.moe.gemm.device import activate, expert_of
-from fusewright.moe.gemm.hopper.config import PER_SM_KIB
-from fusewright.moe.gemm.hopper.entry import Call, Matrix, Work, biased
-from fusewright.moe.gemm.hopper.gemv_down_reduce import add_biases, choices_by_round
-from fusewright.moe.gemm.hopper.upcast import code_offset, ones, upcast_pair
-from fusewright.moe.gemm.hopper.weight_tiles import allocate_weights, fetch_by_warp, load_words
+from fusewright.moe.gemm.nvidia.config import PER_SM_KIB
+from fusewright.moe.gemm.nvidia.entry import Call, Matrix, Work, biased
+from fusewright.moe.gemm.nvidia.gemv_down_reduce import add_biases, choices_by_round
+from fusewright.moe.gemm.nvidia.upcast import code_offset, ones, upcast_pair
+from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_by_warp, load_words
 from fusewright.runtime.sizes import padded
 
 CLAIMED_KIB = gl.constexpr(PER_SM_KIB)
@@ -183,10 +183,11 @@ def gemv_gate_up_per_sm(
     DTYPE: gl.constexpr = x.dtype.element_ty
     gate, up = Matrix(codes, factors, bias), Matrix(up_codes, up_factors, up_bias)
     call = Call(x, out, gate, up, ids, None, expert_map, None, known_ids, experts, TOP_K, None, x_stride, ROWS, COLUMNS)
-    keep_alive(gl.allocate_shared_memory(gl.int8, [CLAIMED_KIB, 1024], plain_layout(1)))
+    if SPEC.pdl:
+        keep_alive(gl.allocate_shared_memory(gl.int8, [CLAIMED_KIB, 1024], plain_layout(1)))
     pair = gl.program_id(0) // BLOCKS
 
-    pdl_wait(True)
+    pdl_wait(SPEC.pdl)
     expert = expert_of(pair, ids, expert_map, known_ids, experts, SPEC.schedule)
     work, inputs = Work(pair, expert, gl.program_id(0) % BLOCKS * SPEC.tiles), ()
     for round in gl.static_range(ROUNDS):
@@ -201,7 +202,7 @@ def gemv_gate_up_per_sm(
 
     gates, ups = None, None
     for piece in gl.static_range(PIECES):
-        pdl_launch_dependents(piece == PIECES - AHEAD)  # after the last fetch, which down's must not overtake
+        pdl_launch_dependents(SPEC.pdl and piece == PIECES - AHEAD)  # down's fetches must not overtake the last
         async_copy.wait_group(min(AHEAD, PIECES - piece) - 1)
         tile = load_tile(n_tiles[piece % 2], piece // 2 % SPEC.stages, SPEC.groups[piece % 2], DTYPE)
         if piece + AHEAD < PIECES:
@@ -234,49 +235,59 @@ def gemv_down_per_sm(
     x, out, codes, factors, bias, ids, weights, expert_map, known_ids, experts,
     TOP_K: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SPEC: gl.constexpr, REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Down and the weighted sum, in pieces as in `gemv_down_reduce`. As many rounds as fit are upcast early."""
+    """Down and the weighted sum, in pieces as in `gemv_down_reduce`. As many stages as fit are upcast early."""
     WARPS: gl.constexpr = gl.num_warps()
     TILES: gl.constexpr = (ROWS + 15) // 16
     STEPS: gl.constexpr = (COLUMNS + 127) // 128
-    EARLY: gl.constexpr = min(SPEC.stages, (REGISTERS - 20 - 4 * SPEC.stages) // 32)  # x takes 4 a round, a tile 32
+    BLOCKS: gl.constexpr = (TILES + SPEC.tiles - 1) // SPEC.tiles
+    ROUNDS: gl.constexpr = SPEC.stages // SPEC.tiles  # stages are in the order (tile, round)
+    # x takes 4 registers a round, and a tile 32.
+    EARLY: gl.constexpr = min(SPEC.stages, (REGISTERS - 20 - 4 * SPEC.stages) // 32) if SPEC.pdl else 0
     DTYPE: gl.constexpr = x.dtype.element_ty
     SUM: gl.constexpr = gl.BlockedLayout([WARPS // 2, 1], [2, 16], [1, WARPS], [1, 0])
     matrix = Matrix(codes, factors, bias)
     call = Call(x, out, matrix, None, ids, None, expert_map, None, known_ids, experts, 1, None, COLUMNS, ROWS, COLUMNS)
-    token, tile, warps = gl.program_id(0) // TILES, gl.program_id(0) % TILES, warp_numbers()
-    gl.inline_asm_elementwise(_claim_code(REGISTERS), "=r", [], gl.int32, False, 1)
+    token, first_tile, warps = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * SPEC.tiles, warp_numbers()
+    if SPEC.pdl:
+        gl.inline_asm_elementwise(_claim_code(REGISTERS), "=r", [], gl.int32, False, 1)
 
-    slots, shares = choices_by_round(call, weights, token, warps, STEPS, TOP_K, SPEC)
+    slots, shares = choices_by_round(call, weights, token, warps, STEPS, TOP_K, ROUNDS)
     n_tile = allocate_weights(call, WARPS, SPEC)[0]
-    for round in gl.static_range(SPEC.stages):
-        tiles = (slots[round] * STEPS + (round * WARPS + warps) % STEPS) * TILES + tile
-        fetch_by_warp(n_tile, round, matrix, tiles, slots[round] >= 0, SPEC.bits[0])
-        if round == EARLY - 1:
+    for stage in gl.static_range(SPEC.stages):
+        slot, tile = slots[stage % ROUNDS], first_tile + stage // ROUNDS
+        tiles = (slot * STEPS + (stage % ROUNDS * WARPS + warps) % STEPS) * TILES + tile
+        used = (slot >= 0) & ((TILES % SPEC.tiles == 0) | (tile < TILES))
+        fetch_by_warp(n_tile, stage, matrix, tiles, used, SPEC.bits[0])
+        if stage == EARLY - 1:
             async_copy.commit_group()
     async_copy.commit_group()
     upcast_tiles = ()
     if EARLY > 0:
         async_copy.wait_group(1)
-    for round in gl.static_range(EARLY):
-        upcast_tiles += (load_tile(n_tile, round, SPEC.groups[0], DTYPE),)
+    for stage in gl.static_range(EARLY):
+        upcast_tiles += (load_tile(n_tile, stage, SPEC.groups[0], DTYPE),)
 
-    pdl_wait(True)
-    pdl_launch_dependents(True)
+    pdl_wait(SPEC.pdl)
+    pdl_launch_dependents(SPEC.pdl)
     inputs = ()
-    for round in gl.static_range(SPEC.stages):
+    for round in gl.static_range(ROUNDS):
         pieces = round * WARPS + warps
         first = pieces % STEPS * 128
         starts = x + ((token * TOP_K + pieces // STEPS) * COLUMNS + first)
         inputs += (load_row(starts, gl.where(slots[round] >= 0, COLUMNS - first, 0)),)
     async_copy.wait_group(0)
-    partial = None
-    for round in gl.static_range(SPEC.stages):
-        if round >= EARLY:
-            upcast_tiles += (load_tile(n_tile, round, SPEC.groups[0], DTYPE),)
-        part = multiply(upcast_tiles[round], inputs[round], SPEC.bits[0], DTYPE) * shares[round][:, None]
-        partial = part if round == 0 else partial + part
+    partial, partials = None, ()
+    for stage in gl.static_range(SPEC.stages):
+        if stage >= EARLY:
+            upcast_tiles += (load_tile(n_tile, stage, SPEC.groups[0], DTYPE),)
+        part = multiply(upcast_tiles[stage], inputs[stage % ROUNDS], SPEC.bits[0], DTYPE)
+        part *= shares[stage % ROUNDS][:, None]
+        partial = part if stage % ROUNDS == 0 else partial + part
+        if (stage + 1) % ROUNDS == 0:
+            partials += (partial,)
 
-    sums = gl.convert_layout(row_sums(partial), SUM)
-    rows = 16 * tile + gl.arange(0, 16, gl.SliceLayout(0, SUM))
-    sums = add_biases(sums, call, weights, token, gl.arange(0, WARPS, gl.SliceLayout(1, SUM)), rows, TOP_K)
-    gl.store(out + token * ROWS + rows, gl.sum(sums, 0).to(out.dtype.element_ty), rows < ROWS)
+    for own in gl.static_range(SPEC.tiles):
+        sums = gl.convert_layout(row_sums(partials[own]), SUM)
+        rows = 16 * (first_tile + own) + gl.arange(0, 16, gl.SliceLayout(0, SUM))
+        sums = add_biases(sums, call, weights, token, gl.arange(0, WARPS, gl.SliceLayout(1, SUM)), rows, TOP_K)
+        gl.store(out + token * ROWS + rows, gl.sum(sums, 0).to(out.dtype.element_ty), rows < ROWS)

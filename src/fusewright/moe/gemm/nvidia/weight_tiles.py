@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.device.hopper import plain_layout
+from fusewright.device.hopper import plain_layout, prefetch
 from fusewright.device.versions import LATER_TRITON, cp_async
-from fusewright.moe.gemm.hopper.entry import first_tile, step_count, tile_count
+from fusewright.moe.gemm.nvidia.entry import first_tile, step_count, tile_count
 
 
 class WeightBuffers(NamedTuple):
@@ -73,6 +73,28 @@ def fetch_weights(call, work, n_tiles, slot, step, SPEC: gl.constexpr):
         _fetch(n_tiles[1], slot, call.up, SPEC.bits[1], call, work.expert, step, work.tile, SPEC)
     elif len(n_tiles) > 1:
         _fetch(n_tiles[1], slot, call.matrix, SPEC.bits[1], call, work.expert, step, first_tile(work, 1, SPEC), SPEC)
+
+
+@gluon.jit
+def prefetch_weights(call, work, FIRST_STEP: gl.constexpr, count, SPEC: gl.constexpr):
+    """Brings `count` steps into L2, a thread for each. It needs sm_90, as PDL does."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, gl.num_warps()], [0, 1])
+    lanes, warps = gl.arange(0, 32, gl.SliceLayout(1, layout)), gl.arange(0, gl.num_warps(), gl.SliceLayout(0, layout))
+    steps = FIRST_STEP + lanes[:, None] * gl.num_warps() + warps[None, :]
+    wanted = steps < gl.minimum(FIRST_STEP + count, step_count(call))
+    first = (work.expert.to(gl.int64) * step_count(call) + steps) * tile_count(call) + work.tile
+    tiles = gl.minimum(SPEC.tiles * (len(SPEC.bits) if SPEC.activation is None else 1), tile_count(call) - work.tile)
+    _prefetch(call.matrix, first, tiles, wanted, SPEC.bits[0], SPEC.groups[0])
+    if SPEC.activation is not None:
+        _prefetch(call.up, first, tiles, wanted, SPEC.bits[1], SPEC.groups[1])
+
+
+@gluon.jit
+def _prefetch(matrix, first, count, wanted, BITS: gl.constexpr, GROUPS: gl.constexpr):
+    DTYPE: gl.constexpr = matrix.factors.dtype.element_ty
+    FACTORS: gl.constexpr = GROUPS * (16 if DTYPE.is_uint8() else 32)
+    prefetch(matrix.codes + first * (64 * BITS), count * (256 * BITS), wanted)
+    prefetch(matrix.factors + first * FACTORS, count * (FACTORS * DTYPE.primitive_bitwidth // 8), wanted)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Turns a warp's packed tile into 16-bit operands in its registers, moving nothing between threads.
 
 One logic instruction puts two codes into the significands of two numbers, which then hold code + offset exactly.
-Here a pair is two such codes, as in `layout`.
+Here a pair is two such codes, as in `layout`. All arithmetic on pairs is FMA, which alone takes bf16 before sm_90.
 """
 
 from triton.experimental import gluon
@@ -99,7 +99,7 @@ def _affine_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
     pair = _apply("lop3.b32 $0, $1, $2, $3, 0xEA;", field, MASK, BASE)  # field & MASK | BASE
     if BITS > _significand(DTYPE):  # bf16 lacks room for the eighth bit, so that decides between taking 128 and 256 off
         taken = _apply("lop3.b32 $0, $1, $2, $3, 0xAE;", field, _run(7, 1), BASE)  # ~field & bit 7 | BASE
-        pair = _apply("sub.bf16x2 $0, $1, $2;", pair, taken, 0)
+        pair = _apply("fma.rn.bf16x2 $0, $1, $2, $3;", taken, ones(DTYPE) | _run(15, 1), pair)
     return pair
 
 
@@ -108,7 +108,8 @@ def _mxfp4_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
     """In the sign and the lowest exponent bits, a code means its value over the largest power of two but one."""
     signs = _field(words, PAIR, 12) & _run(15, 1)
     small = _field(words, PAIR, _significand(DTYPE) - 1) & _run(_significand(DTYPE) - 1, 3) | signs
-    return _apply(paired("mul.# $0, $1, $2;", DTYPE), small, _power(126 if DTYPE.is_bf16() else 14, DTYPE), 0)
+    POWER: gl.constexpr = _power(126 if DTYPE.is_bf16() else 14, DTYPE)
+    return _apply(paired("fma.rn.# $0, $1, $2, $3;", DTYPE), small, POWER, _run(15, 1))  # adds -0
 
 
 @gluon.jit
@@ -163,3 +164,35 @@ def group_factors(factors, GROUP: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.co
         rows = gl.arange(0, 16, gl.SliceLayout(0, scale.type.layout))[None, :]
         offset = gl.where(rows < 8, code_offset(BITS, 0, DTYPE), code_offset(BITS, 1, DTYPE))
         return scale, bias, offset.broadcast_to(scale.shape)
+
+
+@gluon.jit
+def _by_row(factor, codes):
+    layout: gl.constexpr = gl.SliceLayout(1, codes.type.layout)
+    return gl.convert_layout(factor.to(codes.dtype).reshape([codes.shape[0]]), layout, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def dequantize(
+    words, factors, GROUP: gl.constexpr, PART: gl.constexpr, PARTS: gl.constexpr, OPERAND: gl.constexpr,
+    DTYPE: gl.constexpr,
+):  # fmt: skip
+    """The weights of `upcast`'s run, which lies in one group: [16 × warps, 64 / PARTS], as an MMA's first operand."""
+    MXFP4: gl.constexpr = factors.dtype.is_uint8()
+    codes = upcast(words, PART, PARTS, MXFP4, DTYPE).reshape([16 * factors.shape[0], 64 // PARTS])
+    codes = gl.convert_layout(codes, OPERAND, assert_trivial=True)
+    scale, bias, offset = group_factors(factors, GROUP, len(words), DTYPE)
+    # Codes count in units that make a scale as large as its weights, which keeps it in fp16's normal range.
+    UNIT: gl.constexpr = 1.0 if MXFP4 or factors.dtype == DTYPE else 2.0 / (1 << len(words))
+    if not MXFP4 and factors.dtype != DTYPE:
+        # These factors get rounded. Counting from the code nearest zero keeps each error in proportion to its weight.
+        inverse = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [scale], gl.float32, True, 1)
+        origin = gl.minimum(gl.maximum(-bias * inverse, 0.0), (1 << len(words)) - 1.0)
+        origin = origin + 8388608.0 - 8388608.0  # rounds it to a whole number
+        bias, offset = gl.fma(origin, scale, bias), offset + origin
+    asm: gl.constexpr = paired("{ .reg .b32 code; fma.rn.# code, $1, $2, $3; fma.rn.# $0, code, $4, $5; }", DTYPE)
+    if UNIT != 1.0:  # LLVM would move a plain product of a bf16 scale into fp16, after its rounding
+        scale = gl.fma(scale, gl.full_like(scale, 1 / UNIT), gl.zeros_like(scale))
+    offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale, codes)
+    operands = [codes, gl.full_like(codes, UNIT), offset, scale, _by_row(bias, codes)]
+    return gl.inline_asm_elementwise(asm, "=r,r,r,r,r,r", operands, codes.dtype, True, 2)

@@ -9,13 +9,13 @@ Barriers: no mbarrier. All warps both copy and multiply, and wait for their cp.a
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import cp_async
-from fusewright.moe.gemm.hopper.entry import epilogue, find_work, input_rows, pairs_of_work, step_count
-from fusewright.moe.gemm.hopper.upcast import group_factors, upcast
-from fusewright.moe.gemm.hopper.weight_tiles import allocate_weights, fetch_weights, load_tiles
+from fusewright.moe.gemm.nvidia.entry import Work, epilogue, find_work, input_rows, pairs_of_work, place_of, step_count
+from fusewright.moe.gemm.nvidia.upcast import group_factors, upcast
+from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_weights, load_tiles, prefetch_weights
 
 
 @gluon.constexpr_function
@@ -90,8 +90,11 @@ def gemm_small_m(call, SPEC: gl.constexpr):
     LANES: gl.constexpr = min(32, 4 * SPEC.tiles)
     RESULT: gl.constexpr = gl.BlockedLayout([1, 4], [32 // LANES, LANES], [WARPS, 1], [1, 0])
 
-    pdl_wait(not SPEC.second)
-    pdl_launch_dependents(True)
+    if call.early_steps is not None and not SPEC.second:  # the ids may not be written yet, so this is a guess
+        m_tile, tile = place_of(call, gl.program_id(0), SPEC)
+        prefetch_weights(call, Work(m_tile, m_tile, tile), 0, call.early_steps - m_tile * step_count(call), SPEC)
+    pdl_wait(SPEC.pdl and not SPEC.second)
+    pdl_launch_dependents(SPEC.pdl and not SPEC.second)
     work = find_work(call, gl.program_id(0), SPEC)
     pairs = pairs_of_work(call, work, gl.arange(0, SPLITS * SPEC.block_m, gl.SliceLayout(1, ROWS)) % SPEC.block_m, SPEC)
     m_offsets = gl.arange(0, BLOCK_M, gl.SliceLayout(1, RESULT))[:, None]
@@ -108,7 +111,10 @@ def gemm_small_m(call, SPEC: gl.constexpr):
     if SPEC.second:  # these weights travel while gate and up are still running
         for stage in range(SPEC.stages):
             fetch_weights(call, work, n_tiles, stage, stage * SPLITS, SPEC)
+        if call.early_steps is not None:
+            prefetch_weights(call, work, SPEC.stages * SPLITS, call.early_steps, SPEC)
         pdl_wait(True)
+        pdl_launch_dependents(True)
     for stage in range(SPEC.stages):
         if not SPEC.second:
             fetch_weights(call, work, n_tiles, stage, stage * SPLITS, SPEC)

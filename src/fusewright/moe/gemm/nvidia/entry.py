@@ -1,4 +1,4 @@
-"""The entry point of both GEMM kernels: their arguments, how a block finds its work, and the epilogue.
+"""The entry point of the GEMM kernels: their arguments, how a block finds its work, and the epilogue.
 
 An N-tile is `SPEC.tiles` neighbouring tiles of one matrix. A block's work is one M-tile times one or two N-tiles: the
 same rows of gate and of up, or else successive rows of the one matrix.
@@ -23,7 +23,8 @@ class Spec(NamedTuple):
     block_m: int
     tiles: int
     stages: int
-    second: bool  # whether the kernel ahead is this call's first GEMM, so that only x must be waited for
+    pdl: bool
+    second: bool  # whether it overlaps this call's first GEMM, so that only x must be waited for
 
 
 class Call(NamedTuple):
@@ -42,6 +43,7 @@ class Call(NamedTuple):
     x_stride: Any
     rows: Any
     columns: Any
+    early_steps: Any = None  # of its weights, that a block brings into L2 before its PDL wait
 
 
 class Work(NamedTuple):
@@ -51,16 +53,17 @@ class Work(NamedTuple):
 
 
 @gluon.jit(
-    do_not_specialize=["num_pairs", "known_ids", "experts", "fanout", "work_count"],
+    do_not_specialize=["num_pairs", "known_ids", "experts", "fanout", "work_count", "early_steps"],
     repr=lambda launch: launch.constants["BODY"].__name__,
 )
 def gemm(
     x, out, codes, factors, bias, up_codes, up_factors, up_bias, m_tile_experts, m_tile_pairs, expert_map,
-    num_pairs, known_ids, experts, fanout, work_count, x_stride, rows, columns, SPEC: gl.constexpr, BODY: gl.constexpr,
+    num_pairs, known_ids, experts, fanout, work_count, x_stride, rows, columns, early_steps,
+    SPEC: gl.constexpr, BODY: gl.constexpr,
 ):  # fmt: skip
     call = Call(
         x, out, Matrix(codes, factors, bias), Matrix(up_codes, up_factors, up_bias), m_tile_experts, m_tile_pairs,
-        expert_map, num_pairs, known_ids, experts, fanout, work_count, x_stride, gl.to_tensor(rows), columns,
+        expert_map, num_pairs, known_ids, experts, fanout, work_count, x_stride, gl.to_tensor(rows), columns, early_steps,
     )  # fmt: skip
     BODY(call, SPEC)
 
@@ -81,12 +84,19 @@ def step_count(call):
 
 
 @gluon.jit
-def find_work(call, number, SPEC: gl.constexpr):
+def place_of(call, number, SPEC: gl.constexpr):
+    """The M-tile and the first tile of a piece of work. It reads no memory."""
     SPAN: gl.constexpr = SPEC.tiles * (len(SPEC.bits) if SPEC.activation is None else 1)
     blocks = quotient(tile_count(call) + (SPAN - 1), SPAN)
     m_tile = quotient(gl.minimum(number, call.work_count - 1), blocks)
+    return m_tile, (number - m_tile * blocks) * SPAN
+
+
+@gluon.jit
+def find_work(call, number, SPEC: gl.constexpr):
+    m_tile, tile = place_of(call, number, SPEC)
     expert = expert_of(m_tile, call.m_tile_experts, call.expert_map, call.known_ids, call.experts, SPEC.schedule)
-    return Work(m_tile, gl.where(number < call.work_count, expert, -1), (number - m_tile * blocks) * SPAN)
+    return Work(m_tile, gl.where(number < call.work_count, expert, -1), tile)
 
 
 @gluon.jit

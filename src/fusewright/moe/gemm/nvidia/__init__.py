@@ -1,0 +1,16 @@
+"""What the `hopper` and `ampere` backends share: the kernels for small batches, and the parts of those for large ones.
+
+It is all mma.sync and cp.async, so it compiles from sm_80 on.
+"""
+
+from fusewright.moe.gemm.api import Call, LinearCall
+from fusewright.runtime import backends, checks
+from fusewright.runtime.target import Target
+
+
+def unsupported(call: Call, target: Target) -> str | None:
+    if isinstance(call, LinearCall) and call.transposed:
+        return backends.DEFER
+    if call.x.dtype not in checks.HALF_DTYPES:
+        return f"x has dtype {call.x.dtype}; accepted: torch.bfloat16, torch.float16"
+    return None
