@@ -3,7 +3,8 @@
     python benchmarks/generation.py --json benchmarks/results/generation.json
 
 A step's time is the mean gap between tokens as they reach the host, after the first few. Memory is the most that is
-allocated during the call, weights and prefill included. A JSON file that exists keeps its other entries.
+allocated during the call, weights and prefill included. The read floor is the time to read what a step must,
+at the rate that PyTorch sums a large tensor. A JSON file that exists keeps its other entries.
 
 Three more contenders run transformers' model in bf16 over its static cache, and must be asked for. "compiled" is its
 `generate`, which takes minutes to compile the whole model. "graphed" replays its forward as one CUDA graph, with
@@ -20,39 +21,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import random_models
 import steps
 import torch
 import transformers
 import typer
+from random_models import GEMMA3_27B, GLM_FLASH, GPT_OSS_20B, LLAMA_8B, QWEN3_30B, SMALL, V2_LITE
 from torch import Tensor
 
 from fusewright import models, moe
 from fusewright.harness import environment
-from fusewright.models.checkpoints.api import build
-from fusewright.models.checkpoints.layers import SparseBlock
-from fusewright.models.checkpoints.skeleton import Slot
 from fusewright.models.generation import replay
-from fusewright.models.generation.api import make_decoder
+from fusewright.models.generation.decoders import make_decoder
 from fusewright.models.generation.forward import ForwardDecoder, cache_keyword
-from fusewright.moe import layout
 from fusewright.runtime.target import SM_90
-
-QWEN3_30B = dict(
-    model_type="qwen3_moe", vocab_size=151_936, hidden_size=2048, intermediate_size=6144, num_hidden_layers=48,
-    num_attention_heads=32, num_key_value_heads=4, head_dim=128, num_experts=128, num_experts_per_tok=8,
-    moe_intermediate_size=768, norm_topk_prob=True, max_position_embeddings=40_960, rope_theta=1e6,
-)  # fmt: skip
-YARN = dict(type="yarn", factor=40.0, original_max_position_embeddings=4096, mscale=0.707, mscale_all_dim=0.707)
-V2_LITE = dict(
-    model_type="deepseek_v2", vocab_size=102_400, hidden_size=2048, intermediate_size=10_944, num_hidden_layers=27,
-    num_attention_heads=16, num_key_value_heads=16, q_lora_rank=None, kv_lora_rank=512, qk_nope_head_dim=128,
-    qk_rope_head_dim=64, v_head_dim=128, n_routed_experts=64, n_shared_experts=2, num_experts_per_tok=6,
-    moe_intermediate_size=1408, first_k_dense_replace=1, max_position_embeddings=163_840, rope_scaling=YARN,
-)  # fmt: skip
-SMALL = dict(
-    vocab_size=128, hidden_size=128, intermediate_size=64, moe_intermediate_size=64, num_hidden_layers=2,
-    num_attention_heads=4, num_key_value_heads=4,
-)  # fmt: skip
 
 
 class Row(NamedTuple):
@@ -64,6 +46,12 @@ class Row(NamedTuple):
 
 ROWS = {
     "qwen3-30b": Row(QWEN3_30B, 1, 1024),
+    "qwen3-30b-16": Row(QWEN3_30B, 16, 1024),
+    "qwen3-30b-64": Row(QWEN3_30B, 64, 1024),
+    "llama-8b": Row(LLAMA_8B, 1, 1024),
+    "gpt-oss-20b": Row(GPT_OSS_20B, 1, 1024),
+    "gemma3-27b": Row(GEMMA3_27B, 1, 1024),
+    "glm-4.7-flash": Row(GLM_FLASH, 1, 1024),
     "v2-lite": Row(V2_LITE, 1, 1024),
     "v2-lite-batch": Row(V2_LITE, 16, 4096, "fp8"),
 }
@@ -78,37 +66,12 @@ def two_layers(row: Row) -> Row:
     return row._replace(sizes=row.sizes | dict(num_hidden_layers=2))
 
 
-def config_of(row: Row) -> Any:
-    return transformers.AutoConfig.for_model(**json.loads(json.dumps(row.sizes)), eos_token_id=None, pad_token_id=0)
-
-
 def packed_model(row: Row, device: torch.device) -> Any:
-    """Codes are uniform. Embeddings outweigh what layers add to them, so that different tokens route differently."""
-
-    def fill(slot: Slot) -> moe.PackedWeight | Tensor:
-        if not slot.packable:
-            dense = torch.ones(slot.shape, dtype=slot.dtype, device=device)
-            return dense if dense.dim() == 1 else dense.normal_(std=0.02)
-        bits = 8 if slot.name.endswith(".gate.weight") else 4
-        scale = (4 if "embed_tokens" in slot.name else 1 / 16) / 2**bits  # a deviation of 1.15, or of 0.018
-        codes, factors = layout.allocate(*(1, *slot.shape)[-3:], bits, 64, slot.dtype, device)
-        codes.random_(-(2**31), 2**31)
-        factors[..., 0], factors[..., 1] = scale, -scale * (2**bits - 1) / 2
-        if slot.shape[-1] % layout.STEP:
-            factors[:, -1, :, :, 1] = 0
-        return moe.PackedWeight(codes, factors, slot.shape)
-
-    return build(config_of(row), fill, device=device)
+    return random_models.packed(row.sizes, device)
 
 
 def stock_model(row: Row, device: torch.device) -> Any:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config_of(row), dtype=torch.bfloat16)
-    model.to_empty(device=device).requires_grad_(False)
-    for name, weight in model.named_parameters():
-        weight.fill_(1) if weight.dim() == 1 else weight.normal_(std=1 if "embed_tokens" in name else 0.02)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
-    return model.eval()
+    return random_models.stock(row.sizes, device)
 
 
 class Clock:
@@ -157,6 +120,27 @@ def kernel_times(step: Callable[[], object], device: torch.device) -> list[dict[
     return sorted(totals.values(), key=lambda entry: -entry["adds"])
 
 
+def bytes_read(model: Any, decoder: Any, row: Row, experts: float) -> int:
+    """What a step cannot avoid reading: each weight once, `experts` of each table, and what it sees of the cache."""
+    total = 0.0
+    for module in model.modules():
+        if module is not model.model.embed_tokens or model.config.tie_word_embeddings:
+            held = sum(each.nbytes for each in (*module.parameters(False), *module.buffers(False)))
+            total += held * experts / module.shape[0] if isinstance(module, moe.IndexedLinear) else held
+    length = row.context + NEW_TOKENS["ours"] // 2
+    for mixer in (block.mixer for block in decoder.blocks):
+        total += min(mixer.window or length, length) * row.batch * mixer.token_bytes
+    return int(total)
+
+
+@functools.cache
+def read_rate(device: torch.device) -> float:
+    """Bytes a second, at which PyTorch sums one large tensor."""
+    source = torch.zeros(2**28 if device.type == "cuda" else 2**16, device=device)
+    laps = steps.compare({"read": lambda: [source.sum() for _ in range(8)]}, device, 3)
+    return 8 * source.nbytes / min(laps["read"]["turns"]) * 1e3
+
+
 @torch.no_grad()
 def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     """Compares a replayed step's logits with the model's own forward, and with that forward after another history."""
@@ -182,16 +166,15 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     if profile:
         figures["kernels"] = kernel_times(advance, device)
     with contextlib.ExitStack() as hooks:  # a model with a hook takes neither the fused step nor a graph
-        for experts in (module.switch_mlp for module in model.modules() if isinstance(module, SparseBlock)):
+        for experts in (module for module in model.modules() if isinstance(module, moe.Experts)):
             hook = experts.register_forward_pre_hook(lambda _, given: chosen.append(len(given[1].unique())))
             hooks.enter_context(hook)
         step()
-    return figures | dict(experts_read_in_a_layer=sum(chosen) / len(chosen))
+    experts = sum(chosen) / max(len(chosen), 1)
+    return figures | dict(experts_read_in_a_layer=experts, bytes_read=bytes_read(model, decoder.decoder, row, experts))
 
 
-def ours(row: Row, ids: Tensor, check: bool, profile: bool) -> Iterator[dict[str, Any]]:
-    model = packed_model(row, ids.device)
-
+def ours(model: Any, row: Row, ids: Tensor, check: bool, profile: bool) -> Iterator[dict[str, Any]]:
     def call(clock: Clock) -> None:
         result = models.generate(
             model, ids.cpu(), max_new_tokens=NEW_TOKENS["ours"], cache=row.cache, stop_tokens=(),
@@ -201,7 +184,8 @@ def ours(row: Row, ids: Tensor, check: bool, profile: bool) -> Iterator[dict[str
 
     yield timed(call, ids.device)
     if check or profile:
-        yield examine(model, row, ids, profile)
+        figures = examine(model, row, ids, profile)
+        yield figures | dict(read_floor_milliseconds=1e3 * figures["bytes_read"] / read_rate(ids.device))
 
 
 def stock(row: Row, ids: Tensor, contender: str) -> dict[str, Any]:
@@ -258,24 +242,17 @@ def graphed(row: Row, ids: Tensor, contender: str) -> dict[str, Any]:
     return timed(call, device) | dict(logit_gap=((logits[0] - theirs).norm() / theirs.norm()).item())
 
 
-def _no_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
-
-
 @torch.no_grad()
 def compile_kernels(row: Row) -> None:
-    """With two layers, and without prefill's attention, which is PyTorch's and slow on a CPU."""
     from fusewright.runtime.offline import compiling_for
 
-    transformers.AttentionInterface.register("none", _no_attention)
     model = packed_model(two_layers(row), torch.device("cpu"))
-    model.config._attn_implementation, ids = "none", torch.zeros(row.batch, row.context, dtype=torch.int64)
+    ids = torch.zeros(row.batch, row.context, dtype=torch.int64)
     with compiling_for(SM_90) as kernels:
         decoder, _, _ = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, False)
         decoder.prefill(list(ids[:, :-CHECKED_STEPS]))
         decoder.prefill(list(ids))
         decoder.step(ids[:, 0].clone())
-        model(ids[:1], use_cache=False, logits_to_keep=1)
     for kernel in {each.kernel.hash: each for each in kernels}.values():
         sizes = f"{kernel.registers} registers, {kernel.spilled_bytes} bytes spilled, {kernel.shared_bytes} shared"
         print(f"  {kernel.name}: {sizes}")
@@ -319,7 +296,11 @@ def main(
             figures: dict[str, Any] = {}
             try:
                 theirs = stock if each in ("stock", "compiled") else graphed
-                for some in ours(case, ids, check, profile) if each == "ours" else [theirs(case, ids, each)]:
+                for some in (
+                    ours(packed_model(case, device), case, ids, check, profile)
+                    if each == "ours"
+                    else [theirs(case, ids, each)]
+                ):
                     figures |= some
             except Exception as error:
                 traceback.print_exc()

@@ -1,6 +1,6 @@
 """Models whose experts are divided between ranks. Each function also takes the case of a single process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
@@ -9,8 +9,12 @@ from fusewright.distributed import ShardedExperts, agreement
 from fusewright.distributed.ranks import Ranks
 
 
+def ranks_among(modules: Iterable[nn.Module]) -> Ranks | None:
+    return next((module.ranks for module in modules if isinstance(module, ShardedExperts)), None)
+
+
 def ranks_of(model: nn.Module) -> Ranks | None:
-    return next((module.ranks for module in model.modules() if isinstance(module, ShardedExperts)), None)
+    return ranks_among(model.modules())
 
 
 def together(ranks: Ranks | None, operator: str) -> AbstractContextManager[agreement.Facts]:

@@ -1,5 +1,6 @@
 """Tiny models with peaked softmaxes. They share their sizes, so that a GPU compiles few kernels."""
 
+import copy
 import functools
 
 import pytest
@@ -39,6 +40,16 @@ SETTINGS = {
     "deepseek_v2": DEEPSEEK | dict(q_lora_rank=None),
     "deepseek_v3": DEEPSEEK | dict(q_lora_rank=128),
 }  # fmt: skip
+SLIDING = dict(sliding_window=70, layer_types=["sliding_attention", "full_attention"])
+OTHERS = {
+    "gemma3_text": SLIDING | dict(query_pre_attn_scalar=200),
+    "gemma4_text": SLIDING | dict(
+        num_hidden_layers=4, layer_types=2 * SLIDING["layer_types"], num_kv_shared_layers=2, global_head_dim=512,
+        hidden_size_per_layer_input=32, vocab_size_per_layer_input=96, attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+    ),
+    "gpt_oss": SLIDING | MIXTRAL,
+}  # fmt: skip
 
 
 @pytest.fixture(params=SETTINGS)
@@ -57,7 +68,7 @@ def tiny(device):
         return moe.PackedWeight.quantize(dense, bits) if bits and slot.packable else dense
 
     def make(name, bits=4, dtype=torch.float16, **changes):
-        settings = {key: dict(each) if isinstance(each, dict) else each for key, each in SETTINGS[name].items()}
+        settings = copy.deepcopy((SETTINGS | OTHERS)[name])
         config = transformers.AutoConfig.for_model(name, **COMMON | settings | changes)
         return build(config, functools.partial(fill, bits), device=device, dtype=dtype)
 

@@ -7,8 +7,6 @@ import sys
 import pytest
 import torch
 
-from fusewright.attention.append.api import append
-from fusewright.attention.decode.api import decode
 from fusewright.mla.absorb.api import absorb
 from fusewright.norm.add_rms.api import add_rms
 from fusewright.runtime.target import GFX942, SM_90, has_triton
@@ -20,15 +18,13 @@ def compile_all():
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    q, key, keys, lengths = empty(1, 32, 128), empty(1, 4, 128), empty(1, 4, 256, 128), torch.ones(1, dtype=torch.int32)
     for target in SM_90, GFX942:
         with compiling_for(target) as built:
             add_rms(empty(1, 7168), empty(1, 7168), empty(1, 7168), empty(7168), 1e-6)
-            append(q, key, key, empty(128), empty(128), keys, keys, lengths, torch.empty(256, 128), 1e-6)
-            decode(q, keys, keys, lengths, 0.1)
+            add_rms(None, empty(1, 5376), None, None, 1e-6, offset=1.0, update_weight=empty(5376), scale=empty(1))
             for tokens in 1, 16:
                 absorb(empty(tokens, 16, 512), empty(16, 128, 512), empty(tokens, 16, 128))
-        assert len(built) == 6
+        assert len(built) == 4
         for each in built:
             assert each.shared_bytes <= target.shared_bytes and not each.spilled_bytes, (target, each)
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from fusewright import models
 from fusewright.harness import accuracy
-from fusewright.models.generation.api import make_decoder
+from fusewright.models.generation.decoders import make_decoder
 from fusewright.models.generation.sampling import Sampler, Sampling
 
 
@@ -99,6 +99,20 @@ def test_forms_of_prompts(tiny, prompts):
     assert tokens(prompts[0]) == tokens(prompts[0].tolist()) == tokens(prompts[0][None].numpy())
 
 
+@pytest.mark.parametrize("tensors", [None, "pt", "np"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tokenizers_output(tiny, tensors, side):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate("_abcd")}, "_"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", padding_side=side)
+    model, extras = tiny("llama", bits=None), dict(return_token_type_ids=True, return_offsets_mapping=True)
+    expected = models.generate(model, [[1, 2, 3], [4]], max_new_tokens=3).tokens
+    batch = tokenizer(["a b c", "d"], padding=True, return_tensors=tensors, **extras)
+    assert models.generate(model, batch, max_new_tokens=3).tokens == expected
+    assert models.generate(model, tokenizer("d", return_tensors=tensors), max_new_tokens=3).tokens == expected[1:]
+
+
 def test_stopping_and_streaming(tiny, prompts):
     model, streamed = tiny("llama", bits=None), [[], [], []]
     whole = models.generate(model, prompts, max_new_tokens=12).tokens
@@ -121,6 +135,7 @@ def test_stop_tokens_come_from_both_configs(tiny, prompts):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_the_sampler_shows_logits_that_are_not_finite(device, options, value):
     choose, logits = Sampler(Sampling(**options), 3, 1, device), torch.randn(3, 5000).to(device, torch.bfloat16)
+    choose.draw(1, None)
     logits[0, 7] = -torch.inf  # which only rules out a token
     logits[1, slice(None) if value < 0 else 4321] = value
     tokens, peaks = choose.parts(choose(logits).cpu())
@@ -166,7 +181,8 @@ def test_a_seed_repeats_with_or_without_a_graph(tiny, prompts):
     ],
 )
 def test_samples_have_the_right_shares(device, options, shares):
-    choose = Sampler(Sampling(**options, seed=0), 10_000, 2, device)
+    choose = Sampler(Sampling(**options), 10_000, 2, device)
+    choose.draw(2, 0)
     logits = torch.tensor([1, 4, 0, 2, 3], device=device).log().repeat(10_000, 1)
     first, second = (choose.parts(choose(logits))[0].clone() for _ in range(2))
     found, expected = (
@@ -188,6 +204,11 @@ def test_samples_have_the_right_shares(device, options, shares):
         ([96], {}, "holds 96; accepted: 0 to 95"),
         ([[[1]]], {}, "has shape"),
         ([1, 2], dict(attention_mask=[1]), "attention_mask has rows"),
+        (dict(ids=[1]), {}, "accepted: a tokenizer's output, with input_ids"),
+        (dict(input_ids=[1], pixel_values=[0.5]), {}, "also has pixel_values"),
+        (dict(input_ids=[1], token_type_ids=[1]), {}, "also has token_type_ids"),
+        (dict(input_ids=[1], attention_mask=[1]), dict(attention_mask=[1]), "given twice"),
+        ([1], dict(session=True), "session is a bool"),
         ([1], dict(max_new_tokens=0), "max_new_tokens is 0"),
         ([1], dict(max_new_tokens=10**12), "up to 512, the model's context"),
         ([1], dict(temperature=float("nan")), "temperature is nan"),
@@ -219,6 +240,14 @@ def test_the_benchmark(tmp_path):
     row = json.loads((tmp_path / "out").read_text())["rows"]["v2-lite-batch"]
     assert row["ours"]["logit_gap"] < row["ours"]["logit_gap_to_another_history"] / 4
     assert row["ours"]["kernels"] and row["ours"]["milliseconds"] > 0 and row["stock"]["milliseconds"] > 0
+
+
+def test_the_benchmark_of_prefill(tmp_path):
+    pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "prefill.py"))
+    script["main"](["llama-8b"], None, True, tmp_path / "out")
+    (prompt,), (turn,) = (table["rows"] for table in json.loads((tmp_path / "out").read_text())["tables"])
+    assert prompt["First token, ms"] > 0 and turn["With a session, ms"] > 0
 
 
 def test_the_benchmarks_check_leaves_the_model_as_it_was(device):

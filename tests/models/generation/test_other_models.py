@@ -75,8 +75,7 @@ def test_a_dynamic_rope_follows_each_requests_length(prompts, device):
 @pytest.mark.parametrize(
     ("name", "setting", "reason"),
     [
-        ("llama", dict(attention_chunk_size=4), "window of 4"),
-        ("qwen3", dict(use_sliding_window=True, sliding_window=4, max_window_layers=1), "window of 4"),
+        ("llama", dict(attention_chunk_size=4), "attention_chunk_size"),
         ("deepseek_v3", dict(sliding_window=4), "window of 4"),
         ("llama", dict(is_causal=False), "is_causal"),
     ],

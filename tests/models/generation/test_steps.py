@@ -9,8 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusewright
 from fusewright import models
 from fusewright.harness import accuracy
-from fusewright.models.generation import projections, replay
-from fusewright.models.generation.api import make_decoder
+from fusewright.models.generation import replay
+from fusewright.models.generation.decoders import make_decoder
 from fusewright.runtime import checks
 
 STEPS = 3
@@ -94,8 +94,13 @@ def test_an_fp8_cache_takes_its_scale_from_the_weights(tiny, gap):
 def test_prefill_in_groups_and_chunks(tiny, gap, prompts, monkeypatch, name):
     monkeypatch.setattr("fusewright.models.generation.forward.PREFILL_TOKENS", 6)
     monkeypatch.setattr("fusewright.models.generation.forward.MIN_CHUNK", 4)
+    monkeypatch.setattr("fusewright.models.generation.fused.CPU_CHUNK_TOKENS", 6)
     prompts.insert(1, prompts[0][:3])
     assert gap(tiny(name, bits=None), fused=name != "qwen3_next") <= accuracy.CHAIN
+
+
+def test_a_sliding_window_is_fused(tiny, gap):
+    assert gap(tiny("mixtral", sliding_window=4), replays=True) <= accuracy.CHAIN
 
 
 @pytest.mark.parametrize(
@@ -103,6 +108,8 @@ def test_prefill_in_groups_and_chunks(tiny, gap, prompts, monkeypatch, name):
 )
 def test_what_the_fused_step_lacks_takes_the_forward_with_no_graph(tiny, gap, changes):
     model = tiny("mixtral", bits=None, **changes)
+    if "sliding_window" in changes:
+        model.model.layers = model.model.layers[::-1]
     assert gap(model, fused=False) <= accuracy.CHAIN
     assert not make_decoder(model, 1, 32, "native", True)[1]
 
@@ -120,18 +127,3 @@ def test_an_adapter_on_a_projection_is_called(tiny, gap):
     layer.self_attn.v_proj = torch.nn.Sequential(layer.self_attn.v_proj, torch.nn.Tanh())
     layer.mlp.up_proj = torch.nn.Sequential(layer.mlp.up_proj, torch.nn.Tanh())
     assert gap(model) <= accuracy.CHAIN
-
-
-def test_launches_of_a_layer(tiny, prompts, device, monkeypatch):
-    def operators():
-        with torch.no_grad():
-            decoder = make_decoder(model, 3, 32, "native", False)[0]
-            decoder.prefill(prompts)
-            with fusewright.trace() as calls:
-                decoder.step(torch.ones(3, dtype=torch.int64, device=device))
-        return [call.operator.split(".")[1] for call in calls][1:-2]
-
-    model = tiny("llama", num_hidden_layers=1)
-    assert operators() == ["add_rms", "linear", "append", "decode", "linear", "add_rms", "experts"]
-    monkeypatch.setattr(projections, "MAX_COPIED_BYTES", 0)
-    assert operators().count("linear") == 4

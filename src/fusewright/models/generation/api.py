@@ -3,24 +3,27 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fusewright.distributed.agreement import checksum
-from fusewright.models import sharding
-from fusewright.models.generation import replay, support
+from fusewright.distributed.ranks import Ranks
+from fusewright.models import sharding, structure
+from fusewright.models.generation import fingerprint, support
+from fusewright.models.generation.decoders import make_decoder
+from fusewright.models.generation.fused import FusedDecoder
+from fusewright.models.generation.loop import Loop
 from fusewright.models.generation.prompts import Prompts, unpadded
-from fusewright.models.generation.sampling import Sampler, Sampling
+from fusewright.models.generation.sampling import Sampling
+from fusewright.models.generation.session import Kept, Session
 from fusewright.models.latent import layers as latent
+from fusewright.models.layers import Unsupported
 from fusewright.models.patching import devices
 from fusewright.runtime import backends, checks
-
-CAPACITY_STEP = 256  # operators plan anew for each shape of a cache
-MAX_CACHED_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Generation:
         step_seconds: the mean of the steps after the first, which compiles and captures. None if there were none.
         graphed: whether the steps were replays of a CUDA graph.
         obstacle: why the steps ran the model's own forward, or None if they were fused.
+        reused_tokens: of all the prompts, how many were in the session's cache and needed no prefill.
     """
 
     tokens: list[list[int]]
@@ -39,6 +43,7 @@ class Generation:
     step_seconds: float | None
     graphed: bool
     obstacle: str | None
+    reused_tokens: int = 0
 
 
 def _causal_model(model: Any) -> Any:
@@ -68,40 +73,24 @@ def end_tokens(model: Any) -> set[int]:
     return set().union(*(_token_set("eos_token_id", getattr(each, "eos_token_id", None)) for each in configs))
 
 
+def _context(config: Any) -> int | None:
+    if (most := getattr(config, "max_position_embeddings", None) or 0) <= 0:  # XLNet has −1, for no limit
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    return max(most, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", most)))
+
+
 def check_length(config: Any, longest: int, new: int) -> None:
-    if (most := getattr(config, "max_position_embeddings", None) or 0) > 0:  # XLNet has −1, for no limit
-        rope = getattr(config, "rope_parameters", None) or {}
-        most = max(most, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", most)))
-        if longest + new > most:
-            raise ValueError(
-                f"a prompt of {longest} tokens and max_new_tokens of {new} make {longest + new};"
-                f" accepted: up to {most}, the model's context"
-            )
-
-
-def make_decoder(model: Any, requests: int, tokens: int, cache: str, graph: bool) -> tuple[Any, bool, str | None]:
-    """An object with `prefill(prompts)` and `step(tokens)`, whether a graph may hold its step, and any obstacle."""
-    from fusewright.models.generation.forward import ForwardDecoder, can_pad
-    from fusewright.models.generation.fused import FusedDecoder
-    from fusewright.models.generation.unpadded import UnpaddedDecoder
-
-    capacity = tokens + -tokens % CAPACITY_STEP
-    checks.integer("the number of prompts times the tokens of the longest", requests * capacity, 1, MAX_CACHED_TOKENS)
-    like = torch.empty(0, dtype=model.dtype, device=model.device)
-    obstacle = support.fusion_obstacle(model, like.dtype, tokens)
-    if cache != "native" and (obstacle or not any(map(latent.is_latent, model.modules()))):
-        raise ValueError(f"cache is {cache!r}; accepted for this model: 'native', since {obstacle or 'it has no MLA'}")
-    if obstacle and not can_pad(model):
-        return UnpaddedDecoder(model, like.device), False, obstacle
-    graph = graph and support.can_capture(model, obstacle is None)
-    if obstacle is None:
-        return FusedDecoder(model, requests, capacity, like, cache), graph, None
-    return ForwardDecoder(model, requests, capacity, like.device, graph), graph, obstacle
+    if (most := _context(config)) and longest + new > most:
+        raise ValueError(
+            f"a prompt of {longest} tokens and max_new_tokens of {new} make {longest + new};"
+            f" accepted: up to {most}, the model's context"
+        )
 
 
 @contextlib.contextmanager
-def _inference(model: Any) -> Iterator[None]:
-    device, training = model.device, [module for module in model.modules() if module.training]
+def _inference(modules: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+    training = [module for module in modules if module.training]
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     try:
         for module in training:
@@ -113,9 +102,62 @@ def _inference(model: Any) -> Iterator[None]:
             module.training = True
 
 
+@dataclass
+class _Call:
+    """What a call of `generate` needs for its decoder, and what comes of the prefill."""
+
+    model: Any
+    modules: Sequence[nn.Module]
+    ranks: Ranks | None
+    prompts: list[Tensor]
+    tokens: int  # of the longest request, at its end
+    cache: str
+    graph: bool
+    obstacle: str | None = None
+    reused: int = 0
+    kept: Kept | None = None
+
+    def _loop(self, tokens: int) -> Loop:
+        requests, lengths = len(self.prompts), (min(map(len, self.prompts)), self.tokens)
+        with sharding.together(self.ranks, "models.generate") as facts:
+            decoder, graph, self.obstacle = make_decoder(
+                self.model, requests, tokens, self.cache, self.graph, lengths=lengths, modules=self.modules
+            )
+            # The two steps lay prompts out differently, so the ranks would sum the rows of different tokens.
+            facts["the step"] = "fused" if self.obstacle is None else f"the model's own forward ({self.obstacle})"
+        steps = decoder.room.capacity if self.obstacle is None else tokens
+        return Loop(decoder, requests, steps, self.model.device, graph, self.ranks)
+
+    def start(self) -> tuple[Loop, Tensor]:
+        loop = self._loop(self.tokens)
+        return loop, loop.decoder.prefill(self.prompts)
+
+    def start_in(self, session: Session) -> tuple[Loop, Tensor]:
+        """Goes on from `kept` if that is still good. Afterwards `kept` is what the session may hold next."""
+        config, requests = self.model.config.get_text_config(), len(self.prompts)
+        now = fingerprint.Structure(self.modules, self.model.config)
+        try:
+            rope_rows = support.rope_rows(config, min(map(len, self.prompts)), self.tokens)
+            can_keep = self.ranks is None and now.is_transparent()
+        except Unsupported:
+            rope_rows, can_keep = None, False
+        key = requests, self.cache, self.graph, rope_rows, backends.forced(), torch.is_inference_mode_enabled()
+        if can_keep and self.kept is not None and self.kept.fits(now, key, self.tokens):
+            if resumed := self.kept.resume(self.prompts):
+                logits, self.reused = resumed
+                return self.kept.loop, logits
+        self.kept = None  # frees the old cache before the new one is made
+        if not can_keep:
+            return self.start()
+        loop = self._loop(session._room(requests, self.tokens, _context(config)))
+        if isinstance(loop.decoder, FusedDecoder):
+            self.kept = Kept(loop, now, key)
+        return loop, loop.decoder.prefill(self.prompts)
+
+
 def generate(
     model: Any,
-    prompts: Prompts,
+    prompts: Prompts | Mapping[str, Any],
     *,
     max_new_tokens: int = 256,
     attention_mask: Prompts | None = None,
@@ -127,12 +169,13 @@ def generate(
     cache: str = "native",
     on_token: Callable[[int, int], object] | None = None,
     graph: bool = True,
+    session: Session | None = None,
 ) -> Generation:
     """Continues each prompt. On a GPU, each step is one replay of a CUDA graph over a static cache.
 
     Args:
         model: a causal language model of transformers, fastest if it is from `load`. It is not changed.
-        prompts: token ids: [S], [B, S], or B lists or tensors of any lengths.
+        prompts: a tokenizer's output, or token ids: [S], [B, S], or B lists or tensors of any lengths.
         max_new_tokens: for each prompt. The cache for all of them is made first.
         attention_mask: of the shape of `prompts`, with 0 for padding, which may be on either side.
         temperature: 0 takes the likeliest token. By default 0, or 1 if `top_k` or `top_p` narrows the choice. The
@@ -143,17 +186,21 @@ def generate(
         cache: "native", or for an MLA model "fp8", "fp8_block" or "mxfp4".
         on_token: called with the prompt's index and the token, as each arrives.
         graph: False launches each step's kernels from Python.
+        session: keeps the cache and the graph for the next call. Without one, nothing is kept.
 
     Raises:
         FloatingPointError: if a running request's logits hold NaN or +inf, or nothing but −inf.
     """
     began, model = time.perf_counter(), _causal_model(model)
-    with sharding.together(ranks := sharding.ranks_of(model), "models.generate") as facts:
+    modules = structure.all_modules(model)
+    with sharding.together(ranks := sharding.ranks_among(modules), "models.generate") as facts:
         config, sampling = model.config.get_text_config(), Sampling(temperature, top_k, top_p, seed)
         checks.integer("max_new_tokens", max_new_tokens, 1)
         checks.option("cache", cache, latent.FORMATS)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
+        if session is not None:
+            checks.instance("session", session, Session, "a models.Session")
         rows = unpadded(prompts, attention_mask, config.vocab_size)
         stops = end_tokens(model) if stop_tokens is None else _token_set("a stop token", stop_tokens)
         check_length(config, longest := max(map(len, rows)), max_new_tokens)
@@ -165,24 +212,16 @@ def generate(
 
     results: list[list[int]] = [[] for _ in rows]
     running, times, device = list(range(len(rows))), [], model.device
-    with _inference(model), contextlib.ExitStack() as ending:
-        has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
-        graph = graph and has_kernels and max_new_tokens > 2
-        with sharding.together(ranks, "models.generate") as facts:
-            decoder, graph, obstacle = make_decoder(model, len(rows), longest + max_new_tokens, cache, graph)
-            # The two steps pad prompts on different sides, so the ranks would sum the rows of different tokens.
-            facts["the step"] = "fused" if obstacle is None else f"the model's own forward ({obstacle})"
-        sampler = Sampler(sampling, len(rows), max_new_tokens, device)
-        choose = sharding.led_by_first(ranks, sampler)
-        tokens, _ = sampler.parts(choose(decoder.prefill(rows)))
-
-        def step() -> None:
-            choose(decoder.step(tokens))
-
-        advance = ending.enter_context(contextlib.closing(replay.Replayed(step, device))) if graph else step
-        for choices in replay.read_back(sampler.choices, advance, max_new_tokens):
+    has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
+    graph = graph and has_kernels and (max_new_tokens > 2 or session is not None)
+    call = _Call(model, modules, ranks, rows, longest + max_new_tokens, cache, graph)
+    with _inference(modules, device), contextlib.ExitStack() as ending:
+        if session is not None:
+            call.kept, give_back = session._borrow()
+        loop, logits = call.start() if session is None else call.start_in(session)
+        ending.callback(loop.close)
+        for chosen, peaks in loop.run(logits, sampling, max_new_tokens):
             times.append(time.perf_counter())
-            chosen, peaks = (part.tolist() for part in sampler.parts(choices))
             if broken := [index for index in running if not math.isfinite(peaks[index])]:
                 break
             for index in running:
@@ -193,6 +232,10 @@ def generate(
                 break
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # queued steps still use the graph and the cache
+        if call.kept is not None and not broken:
+            call.kept.note(rows, results)
+            ending.pop_all()
+            give_back(call.kept)
     if broken:
         cause = "an activation overflowed fp16, which bf16 may avoid, or " if model.dtype == torch.float16 else ""
         raise FloatingPointError(
@@ -200,4 +243,4 @@ def generate(
             f" {cause}the weights are damaged"
         )
     step_seconds = (times[-1] - times[1]) / (len(times) - 2) if len(times) > 2 else None
-    return Generation(results, times[0] - began, step_seconds, graph, obstacle)
+    return Generation(results, times[0] - began, step_seconds, loop.graph, call.obstacle, call.reused)

@@ -1,6 +1,6 @@
 """Prompts in the forms that users hold them, as one tensor of ids on the CPU for each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from fusewright.runtime import checks
 
 Prompts = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
+DESCRIPTIONS = "length", "offset_mapping", "special_tokens_mask", "assistant_masks"  # that a tokenizer adds if asked
 
 
 def _rows(name: str, given: Any) -> list[Tensor]:
@@ -25,7 +26,23 @@ def _rows(name: str, given: Any) -> list[Tensor]:
     return rows
 
 
-def unpadded(prompts: Prompts, attention_mask: Prompts | None, vocabulary: int) -> list[Tensor]:
+def _opened(encoding: Mapping[str, Any], attention_mask: Prompts | None) -> tuple[Prompts, Prompts | None]:
+    """A tokenizer's output. Token types of 0 say nothing; any other input, such as an image, would be lost."""
+    if "input_ids" not in encoding:
+        raise ValueError(f"prompts has the keys {list(encoding)}; accepted: a tokenizer's output, with input_ids")
+    for name, value in encoding.items():
+        if name.endswith("token_type_ids") and not any(row.any() for row in _rows(name, value)):
+            continue
+        if name not in ("input_ids", "attention_mask", *DESCRIPTIONS):
+            raise ValueError(f"prompts also has {name}, which generate cannot give to a model; accepted: text only")
+    if attention_mask is not None and "attention_mask" in encoding:
+        raise ValueError("attention_mask is given twice; accepted: as an argument or in prompts")
+    return encoding["input_ids"], encoding.get("attention_mask", attention_mask)
+
+
+def unpadded(prompts: Prompts | Mapping[str, Any], attention_mask: Prompts | None, vocabulary: int) -> list[Tensor]:
+    if isinstance(prompts, Mapping):
+        prompts, attention_mask = _opened(prompts, attention_mask)
     rows = _rows("prompts", prompts)
     if attention_mask is not None:
         masks = _rows("attention_mask", attention_mask)

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,28 +21,29 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Replayed:
-    """Each call runs `step` once: the first as it is, which compiles its kernels, and the others as a graph."""
+    """Each call runs `step` once: the first as it is, which compiles its kernels, and the others as a graph.
 
-    def __init__(self, step: Callable[[], object], device: torch.device) -> None:
+    It returns what `step` does. Each replay overwrites the tensors that the last one returned.
+    """
+
+    def __init__(self, step: Callable[[], Any], device: torch.device) -> None:
         self._step, self._device = step, device
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self) -> None:
+    def __call__(self) -> Any:
         if self._graph is not None:
-            return self._graph.replay()
+            self._graph.replay()
+            return self._result
         with _one_capture_at_a_time:
             main, side, graph = torch.cuda.current_stream(), _side_stream(self._device), torch.cuda.CUDAGraph()
             side.wait_stream(main)
             with torch.cuda.stream(side):
-                self._step()
+                first = self._step()
             main.wait_stream(side)
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                self._step()
+                self._result: Any = self._step()
         self._graph = graph
-
-    def close(self) -> None:
-        """NCCL cannot end a group while a graph holds one of its collectives, and a traceback would keep this one."""
-        self._graph = None
+        return first
 
 
 def read_back(tokens: Tensor, advance: Callable[[], None], count: int) -> Iterator[Tensor]:

@@ -45,9 +45,16 @@ class Sampler:
         self._temperature = float(self._filters) if sampling.temperature is None else sampling.temperature
         self.choices = torch.zeros(2, requests, dtype=torch.int64, device=device)
         if self._temperature:
-            generator = None if sampling.seed is None else torch.Generator().manual_seed(int(sampling.seed))
-            draws = torch.rand(steps, requests, dtype=torch.float64, generator=generator, device="cpu")
-            self._draws, self._step = draws.to(device), torch.zeros(1, dtype=torch.int64, device=device)
+            self._draws = torch.empty(steps, requests, dtype=torch.float64, device=device)
+            self._step = torch.empty(1, dtype=torch.int64, device=device)
+
+    def draw(self, steps: int, seed: int | None) -> None:
+        """Comes before each run of calls. It writes in place, so a captured graph takes the new numbers."""
+        if self._temperature:
+            generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+            draws = torch.rand(self._draws[:steps].shape, dtype=torch.float64, generator=generator, device="cpu")
+            self._draws[:steps].copy_(draws, non_blocking=True)
+            self._step.zero_()
 
     def parts(self, choices: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the tokens and of the largest logits, in `choices` or in a copy of it."""

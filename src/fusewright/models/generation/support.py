@@ -1,29 +1,18 @@
 """Whether a model can take the fused step or a padded batch, and whether its step can be captured."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from fusewright.models import structure
-from fusewright.models.checkpoints.architectures import ARCHITECTURES
-from fusewright.models.checkpoints.layers import SparseBlock
-from fusewright.models.latent import layers as latent
+from fusewright.models import architectures, structure
+from fusewright.models.layers import Decoder, LatentAttention, SparseBlock, Unsupported
 from fusewright.runtime import checks
 
-# Their forwards differ only in what the fused step reads from their modules and configs.
-FAMILIES = ("Llama", "Qwen3", "Qwen3Moe", "Mixtral", "GraniteMoe", "DeepseekV2", "DeepseekV3")
-MAX_HEAD_DIM, MAX_GROUP = 256, 64
 # The names of the attention functions that compute plain softmax attention, with or without `patch`.
 PLAIN_ATTENTION = re.compile(r"(fusewright_)?(eager|sdpa|flex_attention)|.*flash[-_]att.*")
-
-
-def feed_forward(layer: Any) -> nn.Module:
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-
-
-def _is_known(module: nn.Module, role: str) -> bool:
-    return structure.stock_name(module) in [family + role for family in FAMILIES]
 
 
 def is_encoder(model: Any) -> bool:
@@ -68,76 +57,97 @@ def ignores_padding(model: Any) -> bool:
         return False
     # RecurrentGemma keeps its recurrent state in its modules, so only its convolutions show that it has one.
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
-    return config.model_type in ARCHITECTURES or (_keeps_only_keys(config) and not convolves)
+    return bool(architectures.find(config.model_type)) or (_keeps_only_keys(config) and not convolves)
 
 
-def _config_obstacle(config: Any, tokens: int) -> str | None:
-    """transformers reads these settings in its masks and caches, for any model."""
+def rope_rows(config: Any, shortest: int, tokens: int) -> int | None:
+    """The positions up to which RoPE has the frequencies that these requests take, or None for all.
+
+    Raises:
+        Unsupported: if they would change between the shortest prompt and `tokens` tokens.
+    """
+    limits = []
+    for rope in rope_settings(config):
+        kind, switch = rope["rope_type"], rope.get("original_max_position_embeddings")
+        changes = kind == "longrope" and rope["short_factor"] != rope["long_factor"]
+        if "dynamic" in kind or (changes and (switch is None or shortest <= switch < tokens)):
+            raise Unsupported(f"its {kind} RoPE changes with the length")
+        if changes and switch is not None and tokens <= switch:
+            limits.append(switch)
+    return min(limits, default=None)
+
+
+def _check_config(config: Any) -> None:
+    """transformers reads these settings in its masks, for any model."""
     if not getattr(config, "is_causal", True):
-        return "its config turns is_causal off"
+        raise Unsupported("its config turns is_causal off")
     if not PLAIN_ATTENTION.fullmatch(config._attn_implementation):
-        return f"it has an attention function of its own, {config._attn_implementation}"
-    if not _keeps_only_keys(config):
-        return "its layer_types ask for a cache of more than keys and values"
-    if (window := min(cache_windows(config), default=tokens)) < tokens:
-        return f"it has a sliding window of {window} tokens"
-    return None
+        raise Unsupported(f"it has an attention function of its own, {config._attn_implementation}")
 
 
-def _shared_obstacle(model: Any) -> str | None:
+def _shared_obstacle(modules: Sequence[nn.Module]) -> str | None:
     """Neither the fused step nor a graph runs the Python that these need at each token."""
-    if kind := _changing_rope(model.config):
-        return f"its {kind} RoPE changes with the length"
-    if any(map(structure.is_watched, model.modules())):
+    if structure.any_watched(modules):
         return "a module has a hook or a replaced forward"
-    if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
+    tensors = [tensor for each in modules for held in (each._parameters, each._buffers) for tensor in held.values()]
+    if len({tensor.device for tensor in tensors if tensor is not None}) > 1:
         return "it is on several devices"
     return None
 
 
-def _attention_obstacle(attention: Any, tokens: int) -> str | None:
-    if latent.is_latent(attention):
-        return latent.unsupported(attention)
-    if not _is_known(attention, "Attention"):
-        return f"the fused step does not know the forward of its {type(attention).__name__}"
-    window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
-    if window is not None and window < tokens:
-        return f"it has a sliding window of {window} tokens"
-    if attention.head_dim > MAX_HEAD_DIM or attention.num_key_value_groups > MAX_GROUP:
-        return f"its heads are wider than {MAX_HEAD_DIM}, or more than {MAX_GROUP} share their keys"
-    return None
+def _described(model: Any) -> Decoder:
+    """Every forward that the layers replace must be transformers' own, from the package of the model's config."""
+    architecture, home = architectures.find(model.config.model_type), structure.stock_file(model) or ""
+    unknown = f"the fused step does not know the forward of this {type(model).__name__}"
+    is_stock = home.rpartition(".")[0] == type(model.config).__module__.rpartition(".")[0]
+    if architecture is None or not (is_stock and (structure.stock_name(model) or "").endswith("ForCausalLM")):
+        raise Unsupported(unknown)
+    try:
+        decoder = architecture.decoder(model)
+    except AttributeError as error:  # a module was replaced by one of another shape
+        raise Unsupported(f"{unknown}: {error}") from error
+    if decoder is None:
+        raise Unsupported(unknown)
+    for module in {type(each): each for each in decoder.bypassed()}.values():
+        if structure.stock_name(module) is None or structure.stock_file(module) != home:
+            raise Unsupported(f"the fused step does not know the forward of its {type(module).__name__}")
+    for index, block in enumerate(decoder.blocks):
+        if (place := block.mixer.module.layer_idx) != index:  # the stock forward picks masks and RoPEs by place
+            raise Unsupported(f"its layer {index} has the layer_idx {place}")
+    return decoder
 
 
-def fusion_obstacle(model: Any, dtype: object, tokens: int) -> str | None:
-    """Why `model` must run its own forward, for requests of up to `tokens` tokens."""
-    if not (_is_known(model, "ForCausalLM") and _is_known(model.model, "Model")):
-        return f"the fused step does not know the forward of this {type(model).__name__}"
-    if dtype not in checks.HALF_DTYPES:
-        return f"it is in {dtype}, and not in bf16 or fp16"
-    for name, module in model.model.named_modules():
-        if name.endswith("norm") and not structure.is_plain_norm(module):
-            return f"its {name} is a {type(module).__name__}"
-    for index, layer in enumerate(model.model.layers):
-        if not _is_known(layer, "DecoderLayer"):
-            return f"the fused step does not know the forward of its {type(layer).__name__}"
-        if reason := _attention_obstacle(layer.self_attn, tokens):
-            return reason
-        if layer.self_attn.layer_idx != index:  # by which the prefill finds a layer's cache
-            return f"its layer {index} has the layer_idx {layer.self_attn.layer_idx}"
-    return _config_obstacle(model.config, tokens) or _shared_obstacle(model)
+def fused_decoder(model: Any, modules: Sequence[nn.Module], like: torch.Tensor) -> Decoder:
+    """The model on our layers.
+
+    Args:
+        like: has the dtype and device of the activations.
+
+    Raises:
+        Unsupported: with the reason that it must run its own forward.
+    """
+    decoder = _described(model)
+    has_latent = any(isinstance(block.mixer, LatentAttention) for block in decoder.blocks)
+    is_exact = like.dtype == torch.float32 and like.device.type == "cpu" and not has_latent
+    if like.dtype not in checks.HALF_DTYPES and not is_exact:
+        raise Unsupported(f"it is in {like.dtype}, and not in bf16 or fp16")
+    _check_config(model.config.get_text_config())
+    if reason := _shared_obstacle(modules):
+        raise Unsupported(reason)
+    return decoder
 
 
-def can_capture(model: Any, fused: bool) -> bool:
+def can_capture_forward(model: Any, modules: Sequence[nn.Module]) -> bool:
     """transformers' own experts, sliding caches and masks other than SDPA's may all depend on the host."""
     from fusewright.models.patching.absorbed import STATE
 
-    if model.config.model_type not in ARCHITECTURES or structure.stock_name(model) is None:
+    config = model.config
+    if architectures.find(config.model_type) is None or structure.stock_name(model) is None:
         return False
-    if any(hasattr(module, "experts") and not isinstance(module, SparseBlock) for module in model.modules()):
+    if any(hasattr(module, "experts") and not isinstance(module, SparseBlock) for module in modules):
         return False
-    if fused:
-        return True
-    if any(getattr(module, STATE).format != "native" for module in model.modules() if hasattr(module, STATE)):
+    if any(getattr(module, STATE).format != "native" for module in modules if hasattr(module, STATE)):
         return False  # a patch quantises only a dynamic cache
-    slides = getattr(model.config, "sliding_window", None) or cache_windows(model.config)
-    return model.config._attn_implementation.endswith("sdpa") and not slides and _shared_obstacle(model) is None
+    if getattr(config, "sliding_window", None) or cache_windows(config) or _changing_rope(config):
+        return False
+    return config._attn_implementation.endswith("sdpa") and _shared_obstacle(modules) is None

@@ -16,7 +16,6 @@ from fusewright.models.layers.rope import Rope
 MAX_HEAD_DIM = 512  # of `attention.decode`
 
 
-
 class Attention:
     """A `Mixer`. With a window, its cache is a ring that holds the window and the tokens of one step.
 
@@ -56,6 +55,7 @@ class Attention:
         if self.shares is not None:
             self._project = linear.joined(room, module.q_proj)
             self._cache, self._size, self._is_ring = self.shares._cache, self.shares._size, self.shares._is_ring
+            self.token_bytes: int = self.shares.token_bytes
             return
         heads = room.once(("heads", id(module.config)), lambda: module.config.num_attention_heads)
         kv_heads, whole = heads // module.num_key_value_groups, module._modules.get("qkv_proj")
@@ -70,6 +70,7 @@ class Attention:
         self._is_ring = self._size < room.capacity
         shape = 2, room.requests, kv_heads, self._size, self._dim
         self._cache = torch.zeros(shape, dtype=room.dtype, device=room.device).transpose(2, 3).unbind()
+        self.token_bytes = 2 * kv_heads * self._dim * room.dtype.itemsize
 
     def _append_options(self, room: Room) -> dict[str, Any]:
         """`attention.append` takes the norms of single heads. Any others stay in `_apart`, and run before it."""

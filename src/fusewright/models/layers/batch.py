@@ -68,6 +68,8 @@ class Batch(Shared):
 class Rows(Batch):
     """For `step`: R rows of T / R tokens, padded on the left. The host need not know what they hold.
 
+    A decode loop advances one such batch in place, so what `once` keeps for it may depend only on `requests`.
+
     Attributes:
         lengths: [R], the length of each row's request up to the row's last token.
         page_table: [R, 1], each row's request, which may have several rows. None: row r is request r.
@@ -102,10 +104,12 @@ class Mixer(Protocol):
     Attributes:
         module: transformers' module, whose forward this replaces.
         window: the most tokens that one sees, or None for all.
+        token_bytes: what a step reads for each token that it sees, once it is allocated.
     """
 
     module: Any
     window: int | None
+    token_bytes: int
 
     def bypassed(self) -> list[nn.Module]:
         """The modules whose forwards it computes without calling them."""

@@ -29,23 +29,15 @@ class PerLayerInputs:
 
 @dataclass
 class PerLayerGate:
-    """How a block takes that input: it adds norm(projection(activation(gate(hidden)) × input)).
-
-    Attributes:
-        activation: a function, or transformers' name for one.
-    """
+    """How a block takes that input: it adds norm(projection(activation(gate(hidden)) × input))."""
 
     gate: nn.Module
-    activation: Callable[[Tensor], Tensor] | str
+    activation: Callable[[Tensor], Tensor]
     projection: nn.Module
     norm: Norm
 
     def __call__(self, hidden: Tensor, inputs: Tensor) -> Tensor:
-        if isinstance(self.activation, str):
-            from transformers.activations import ACT2FN
-
-            self.activation = ACT2FN[self.activation]
-        return self.projection(self.activation(self.gate(hidden)) * inputs)  # type: ignore[operator]
+        return self.projection(self.activation(self.gate(hidden)) * inputs)
 
 
 @dataclass
@@ -115,9 +107,10 @@ class Decoder:
         return all(block.ffn.can_capture for block in self.blocks)
 
     def bypassed(self) -> list[nn.Module]:
-        """The modules within the trunk whose forwards are computed without calling them."""
+        """The modules whose forwards are computed without calling them."""
         norms = [self.norm, *([self.per_layer.norm] if self.per_layer else [])]
-        return [*(norm.module for norm in norms), *(each for block in self.blocks for each in block.bypassed())]
+        within = [each for block in self.blocks for each in block.bypassed()]
+        return [self.trunk, *(norm.module for norm in norms), *within]
 
     def states(self, batch: Batch, room: Room | None = None) -> Tensor:
         """Adds the batch to the layers' state, and returns the head's input [T, hidden].

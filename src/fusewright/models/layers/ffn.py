@@ -131,7 +131,7 @@ def feed_forward(module: nn.Module, activation: str = "silu") -> MLP | MoE:
 
 
 class MLPAndExperts:
-    """An MLP and experts side by side, each with a norm after it. The router and the experts have their own input norms.
+    """An MLP beside experts, each with a norm after it. The router and the experts have their own input norms.
 
     Args:
         router: has a `norm` without a weight, then `scale` [hidden] times `scalar_root_size`, `proj`, and

@@ -52,6 +52,7 @@ class LatentAttention:
         self._cache = latent.empty_cache(
             module, room.requests, room.capacity, room.format, room.dtype, room.device, scale
         )
+        self.token_bytes = self._cache.data.shape[-1] * self._cache.data.itemsize
 
     def can_resume(self, position: int, written: int) -> bool:
         return True
