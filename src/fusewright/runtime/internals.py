@@ -211,17 +211,35 @@ def _probe_int4() -> Int4Kernel:
     raise LookupError("the kernel's order is not known")
 
 
+def _choose_apart(name: str, probe: Callable[[], Found]) -> Found | None:
+    """On a thread of its own, which no mode of the caller's reaches: fake tensors or autocast would fail the probe."""
+    found: list[Found | None] = []
+    thread = threading.Thread(target=lambda: found.append(_choose(name, probe, None)))
+    thread.start()
+    thread.join()
+    return found[0]
+
+
+@functools.cache
 def int4_kernel() -> Int4Kernel | None:
     """None where PyTorch has no fast one. The reference then serves."""
-    if not _int4:
-        # On a thread of its own, which no mode of the caller's reaches: fake tensors would fail the probe.
-        thread = threading.Thread(target=lambda: _int4.append(_choose("the CPU's int4 kernel", _probe_int4, None)))
-        thread.start()
-        thread.join()
-    return _int4[0]
+    return _choose_apart("the CPU's int4 kernel", _probe_int4)
 
 
-_int4: list[Int4Kernel | None] = []
+@functools.cache
+def cpu_attention() -> Callable[..., tuple[torch.Tensor, torch.Tensor]] | None:
+    """SDPA's kernel for a CPU, which also returns the LSE, and takes fewer KV heads. None leaves it to the reference."""
+
+    def probe() -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+        attend, k = cast(Any, torch)._scaled_dot_product_flash_attention_for_cpu, torch.eye(8, device="cpu")
+        q, k = k.repeat(1, 4, 1, 1), torch.stack([k, 2 * k])[None]
+        out, lse = attend(q, k, k, is_causal=False, attn_mask=None, scale=0.5)
+        scores = 0.5 * (each := k.repeat_interleave(2, 1))
+        _require(torch.allclose(out, scores.softmax(-1) @ each, atol=1e-3))
+        _require(torch.allclose(lse, scores.logsumexp(-1), atol=1e-3))
+        return attend
+
+    return _choose_apart("the CPU's attention kernel", probe)
 
 
 # Triton
