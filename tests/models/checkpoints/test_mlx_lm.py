@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from fusewright import models, moe
+from fusewright.models import architectures
 
 EXACT = 1e-4  # fp32 on the same stored values
+every_architecture = pytest.mark.parametrize("model_type", architectures.registry())
 
 
 def mixed(path, module):
@@ -45,11 +47,14 @@ def agree(mlx_logits, logits, distance):
     return check
 
 
-@pytest.mark.parametrize("predicate", [None, mixed], ids=["4-bit", "mixed"])
-def test_what_mlx_lm_converted(model_type, predicate, convert, agree):
-    model = agree(convert(model_type, quant_predicate=predicate))
-    assert isinstance(model.get_input_embeddings(), moe.Embedding)
-    assert len(packings(model)) > 4 if predicate else (4, 64, "affine") in packings(model)
+@every_architecture
+def test_what_mlx_lm_converted(model_type, convert, agree):
+    model = agree(convert(model_type, quant_predicate=mixed))
+    assert isinstance(model.get_input_embeddings(), moe.Embedding) and len(packings(model)) > 4
+
+
+def test_mlx_lms_usual_conversion(model_type, convert, agree):
+    assert (4, 64, "affine") in packings(agree(convert(model_type)))
 
 
 @pytest.mark.parametrize(
@@ -85,9 +90,10 @@ def test_saving_a_conversion_gives_back_its_tensors(model_type, convert, tmp_pat
         assert ours[name].dtype == tensor.dtype and ours[name].tolist() == tensor.tolist(), name
 
 
+@every_architecture
 def test_mlx_lm_runs_what_we_quantised(model_type, original, agree, tmp_path):
     model = models.load(original(model_type), bits=3, widths={"down_proj": 6, "layers.0": 5, "o_proj": 16})
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
     assert {3, 5, 6} <= {bits for bits, _, _ in packings(agree(tmp_path))}
 

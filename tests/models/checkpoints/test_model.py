@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusewright import models, moe
-from fusewright.models.checkpoints import layers
+from fusewright.models import layers
 from fusewright.models.checkpoints.api import build
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fusewright import models, moe
-from fusewright.models.checkpoints import converting, layers
+from fusewright.models import layers
+from fusewright.models.checkpoints import converting
 
 
 def rounded(dense, bits, group_size=64):

@@ -8,10 +8,10 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 
-from fusewright.models.architectures._architecture import Architecture
+from fusewright.models.architectures._architecture import CONVOLUTION, Architecture, Experts, Fused, OneByOne
 from fusewright.runtime import checks
 
-__all__ = ["Architecture", "find", "get", "registry"]
+__all__ = ["CONVOLUTION", "Architecture", "Experts", "Fused", "OneByOne", "find", "get", "registry"]
 
 
 @functools.cache

@@ -88,6 +88,7 @@ class Architecture:
         renames: pairs of a part of a name in the model, and what the publisher and MLX have in its place.
         layouts: the ways in which others than MLX store the experts, the publisher's first.
         experts: None for a dense model.
+        overflows_fp16: its activations do not fit fp16, so a checkpoint in fp16 runs in bf16 unless told otherwise.
 
         write: the settings that mlx-lm needs beside transformers', from a config.
         mlx_assumes: settings that mlx-lm takes to have these values. Saving others gives a warning.
@@ -111,6 +112,7 @@ class Architecture:
     renames: Renames = ()
     layouts: tuple[OneByOne | Fused, ...] = (OneByOne(), Fused())
     experts: Experts | None = None
+    overflows_fp16: bool = False
 
     write: Callable[[Any], Settings] = lambda config: {}
     mlx_assumes: Settings = field(default_factory=dict)

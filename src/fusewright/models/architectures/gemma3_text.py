@@ -51,6 +51,7 @@ ARCHITECTURE = Architecture(
     assemble=assemble,
     slides="by layer_types",
     fixed=dict(attn_logit_softcapping=(None,), use_bidirectional_attention=(False, None)),
+    overflows_fp16=True,
     write=write,
     mlx_assumes=dict(final_logit_softcapping=None, attention_bias=False),
 )

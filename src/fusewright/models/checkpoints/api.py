@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -50,7 +51,11 @@ def _open(
     checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
     chosen = _device(device)
     folder = folders.find(name, revision, vet=lambda small_files: reading.vet(small_files, widths, ranks))
-    return Checkpoint(folder, widths, dtype, chosen, ranks)
+    checkpoint = Checkpoint(folder, widths, dtype, chosen, ranks)
+    if checkpoint.skipped and (ranks is None or ranks.rank == 0):
+        message = "%s is multimodal. Only its language model is read, for text; skipped: %s"
+        logging.getLogger("fusewright").warning(message, os.fspath(name), ", ".join(checkpoint.skipped))
+    return checkpoint
 
 
 @contextlib.contextmanager
@@ -111,9 +116,10 @@ def load(
 
     Args:
         name_or_path: a folder, or a name on the Hugging Face Hub. It holds safetensors in MLX's layout, or in
-            transformers' with 16-bit, fp32 or block-FP8 weights. No code in it is run.
+            transformers' with 16-bit, fp32, FP8 or MXFP4 weights. No code in it is run. Of a multimodal model, only
+            the language model is read.
         bits: quantises dense weights as they are read, to 1, 2, 3, 4, 5, 6 or 8 bits; 16 leaves them dense. Routers
-            get 8. With None, every weight stays as it is stored.
+            get 8. With None, every weight stays as it is stored. Experts that were published in MXFP4 always do.
         device: by default the current GPU if there is one, or else the CPU.
         dtype: of the activations, the dense weights and any new scales. By default the checkpoint's.
         group_size: the columns that share a scale: 32, 64 or 128. A matrix whose columns it does not divide takes

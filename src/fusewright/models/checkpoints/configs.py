@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import json
 import re
 import warnings
@@ -11,11 +12,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fusewright.models import architectures
 from fusewright.models.checkpoints import validation
-from fusewright.models.checkpoints.architectures import ARCHITECTURES, SLIDING_LLAMA, architecture_of
 from fusewright.models.checkpoints.shards import one_line, read_json
 from fusewright.models.checkpoints.sources import Packing
-from fusewright.runtime import checks
 
 FP8_BLOCK = (128, 128)
 REAL = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")  # no field gives their type
@@ -51,37 +51,39 @@ def _whole(value: Any) -> Any:
 
 def _typed(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """A copy with the types that transformers demands. JSON has one kind of number, so 1 and 1.0 are the same."""
-    typed = _whole(dict(settings))
+    typed = dict(settings)
     for field in dataclasses.fields(kind):
         if type(typed.get(field.name)) is int and "float" in re.findall(r"\w+", str(field.type)):
             typed[field.name] = float(typed[field.name])
-    if typed.get("head_dim") is None:  # null would replace the one that DeepSeek's config derives
+    if typed.get("head_dim") is None:  # null would replace the one that a config derives
         typed.pop("head_dim", None)
     return typed
 
 
-def _with_sliding_layers(llama: Any) -> Any:
-    from transformers import CONFIG_MAPPING
-
-    for name in ("attention_bias", "mlp_bias"):
-        checks.option(f"with sliding layer_types, {name}", getattr(llama, name), (False,))
-    return CONFIG_MAPPING[SLIDING_LLAMA].from_dict(llama.to_dict() | dict(model_type=SLIDING_LLAMA))
+def text_settings(settings: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """Those of the model that runs: a multimodal checkpoint's language model, or the type that transformers knows."""
+    with blaming(file):
+        current, model_type = _whole(dict(settings)), None
+        while model_type is None or current["model_type"] != model_type:
+            architecture = architectures.get(model_type := current.get("model_type"))
+            validation.check_sizes(current)
+            current = architecture.read(current)
+        return current
 
 
 def parse(settings: Mapping[str, Any], file: Path) -> Any:
-    """transformers' own class for the `model_type`, whatever code the checkpoint brings."""
+    """transformers' own class for the text model, whatever code the checkpoint brings."""
     from transformers import CONFIG_MAPPING
 
+    settings = text_settings(settings, file)
     with blaming(file):
-        checks.option("model_type", settings.get("model_type"), tuple(ARCHITECTURES))
-        kind = CONFIG_MAPPING[settings["model_type"]]
+        architecture, kind = architectures.get(settings["model_type"]), CONFIG_MAPPING[settings["model_type"]]
         typed = _typed(settings, kind)
-        validation.check_settings(typed)
+        validation.check_settings(typed, architecture, inspect.get_annotations(kind))
         typed["return_dict"] = True  # with false, transformers' model cannot read the output of its own trunk
         config = kind.from_dict(copy.deepcopy({key: value for key, value in typed.items() if key not in NOT_KEPT}))
-        validation.check_config(config)
-        slides = config.model_type == "llama" and "sliding_attention" in (settings.get("layer_types") or ())
-        return _with_sliding_layers(config) if slides else config
+        validation.check_config(config, architecture)
+        return config
 
 
 def generation(file: Path) -> Any:
@@ -98,12 +100,12 @@ def generation(file: Path) -> Any:
 
 
 def scheme(settings: Mapping[str, Any], file: Path) -> dict[str, Any]:
-    """How the config says that the weights are quantised, in MLX's terms or FP8's. Raises for other tools' ways."""
+    """How the config says that the weights are quantised, in MLX's terms or transformers'. Raises for other ways."""
     key = "quantization" if settings.get("quantization") else "quantization_config"
     if not isinstance(stated := settings.get(key) or {}, dict):
         raise ValueError(f"{file}: {key} is {stated!r}; accepted: an object")
-    if key == "quantization_config" and (method := stated.get("quant_method", "fp8")) != "fp8":
-        raise ValueError(f"{file}: quant_method is {method!r}; accepted: 16-bit weights, block FP8, or MLX's formats")
+    if key == "quantization_config" and (method := stated.get("quant_method", "fp8")) not in ("fp8", "mxfp4"):
+        raise ValueError(f"{file}: quant_method is {method!r}; accepted: 16-bit weights, fp8, mxfp4, or MLX's formats")
     return stated
 
 
@@ -118,11 +120,9 @@ def fp8_block(settings: Mapping[str, Any], file: Path) -> tuple[int, int]:
 def _rope_settings(config: Any) -> dict[str, Any]:
     """mlx-lm knows only the keys of transformers 4, and would take its defaults without a word."""
     scaling = dict(config.rope_parameters)
+    if "rope_type" not in scaling:  # there is a set for each kind of layer
+        return dict(rope_parameters=scaling)
     settings = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    if scaling["rope_type"] == "default" and config.model_type == "deepseek_v2":  # mlx-lm has only YaRN for it
-        scaling = dict(rope_type="yarn", factor=1.0, original_max_position_embeddings=config.max_position_embeddings)
-    if not getattr(config, "rope_interleave", True):
-        warnings.warn("mlx-lm ignores rope_interleave=False, and will run this checkpoint wrongly", stacklevel=2)
     is_scaled = scaling["rope_type"] != "default"
     return settings | {"rope_scaling": scaling | {"type": scaling["rope_type"]} if is_scaled else None}
 
@@ -136,21 +136,28 @@ def _quantization(packings: Mapping[str, Packing], sizes: Mapping[str, int]) -> 
     return usual._asdict() | {name: packing._asdict() for name, packing in packings.items() if packing != usual}
 
 
-def stored_settings(config: Any, packings: Mapping[str, Packing], sizes: Mapping[str, int]) -> dict[str, Any]:
-    """`packings` and `sizes`, in weights, are by MLX's names. The first has only the packed modules."""
-    every = json.loads(config.to_json_string(use_diff=False))
+def _warn_of_ignored(settings: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
+    for name, value in assumed.items():
+        stated = settings.get(name, value)
+        never_slides = name == "sliding_window" and (stated or 0) >= settings["max_position_embeddings"]
+        if stated != value and not never_slides:
+            warnings.warn(f"mlx-lm ignores {name}={stated!r}, and will run this checkpoint wrongly", stacklevel=2)
+
+
+def stored_settings(
+    config: Any, packings: Mapping[str, Packing], sizes: Mapping[str, int], is_rearranged: bool
+) -> dict[str, Any]:
+    """
+    Args:
+        packings, sizes: by MLX's names. The first has only the packed modules, and the second counts weights.
+        is_rearranged: whether MLX stores any weight in another shape than transformers does.
+    """
+    architecture, every = architectures.get(config.model_type), json.loads(config.to_json_string(use_diff=False))
     settings = {key: value for key, value in every.items() if key not in (*NOT_KEPT, "rope_parameters")}
-    settings |= _rope_settings(config) | {"torch_dtype": settings.get("dtype")}
-    settings["tie_word_embeddings"] = config.tie_word_embeddings and architecture_of(config.model_type).can_tie
-    if config.model_type == "qwen3_moe":
-        settings["num_experts"] = settings.pop("num_local_experts", config.num_experts)
-        settings["head_dim"] = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if config.model_type == "qwen3_next":
-        settings["full_attention_interval"] = [*config.layer_types, "full_attention"].index("full_attention") + 1
-    if config.model_type == SLIDING_LLAMA:
-        settings |= dict(model_type="llama", architectures=["LlamaForCausalLM"])
-    is_renamed = any(part in name for name in sizes for part in (".switch_mlp.", ".embed_q."))
-    if is_renamed or config.model_type in ("qwen3_next", SLIDING_LLAMA):  # it would run them wrongly, with no error
+    settings |= _rope_settings(config) | {"torch_dtype": settings.get("dtype")} | architecture.write(config)
+    settings["tie_word_embeddings"] = config.tie_word_embeddings and architecture.can_tie
+    _warn_of_ignored(settings, architecture.mlx_assumes)
+    if is_rearranged or settings["model_type"] != config.model_type:  # it would run them wrongly, with no error
         settings |= NOT_FOR_TRANSFORMERS
     if packings:
         settings["quantization"] = settings["quantization_config"] = _quantization(packings, sizes)

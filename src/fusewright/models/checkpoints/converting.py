@@ -12,7 +12,7 @@ from fusewright.formats import affine
 from fusewright.models.checkpoints.shards import Stored
 from fusewright.models.checkpoints.sources import Packing, Piece, Source
 
-CPU_RUN, GPU_RUN = 2**16, 2**24  # weights at a time: few enough for a CPU's cache, or enough to keep a GPU busy
+CPU_RUN, GPU_RUN = 2**19, 2**24  # weights at a time: few enough for a CPU's cache, or enough to keep a GPU busy
 
 
 class Packed(NamedTuple):
@@ -28,18 +28,18 @@ class Packed(NamedTuple):
 
 
 def read_packed(source: Source, packing: Packing, device: torch.device) -> Packed:
-    def stacked(parts: list[Stored]) -> Tensor:
-        table = torch.empty((len(parts), *parts[0].shape), dtype=parts[0].dtype, device="cpu")
-        for part, place in zip(parts, table, strict=True):
-            part.read(place)
+    def stacked(name: str) -> Tensor:
+        parts: list[Stored] = [getattr(piece, name) for piece in source.pieces]
+        dtype = torch.int32 if parts[0].dtype == torch.uint32 else parts[0].dtype
+        table = torch.empty((*source.shape[:-1], parts[0].shape[-1]), dtype=dtype, device="cpu")
+        for piece, part, place in zip(source.pieces, parts, table.view(len(parts), -1, table.shape[-1]), strict=True):
+            part.read(place) if piece.is_run else place.copy_(piece.taken_from(part.read().view(dtype)))
             if place.is_floating_point() and not place.isfinite().all():
                 raise ValueError(f"{part} holds a value that is NaN or infinite")
-        table = table.view(torch.int32) if table.dtype == torch.uint32 else table
-        return table.view(*source.shape[:-1], -1).to(device)
+        return table.to(device)
 
-    weight, scales = (stacked([getattr(piece, part) for piece in source.pieces]) for part in ("weight", "scales"))
-    biases = [piece.biases for piece in source.pieces if piece.biases is not None]
-    return Packed(weight, scales, stacked(biases) if biases else None, packing)
+    biases = None if source.pieces[0].biases is None else stacked("biases")
+    return Packed(stacked("weight"), stacked("scales"), biases, packing)
 
 
 def pairs_to_halves(weight: Tensor | Packed, heads: int) -> Tensor | Packed:
@@ -67,13 +67,20 @@ def _rows(piece: Piece, rows: slice, device: torch.device) -> Tensor:
     return values.float() * scales.to(device).repeat_interleave(width, 1)[:, :columns]
 
 
+def _runs(piece: Piece, device: torch.device) -> Iterable[Tensor]:
+    length, *rest = piece.weight.shape
+    if piece.is_run:
+        step = _run_length(math.prod(rest), device)
+        return (_rows(piece, slice(first, first + step), device) for first in range(0, length, step))
+    matrix = piece.taken_from(_rows(piece, slice(0, length), device))  # one expert's, so it is small
+    return matrix.contiguous().split(_run_length(math.prod(matrix.shape[1:]), device))
+
+
 def dense_runs(source: Source, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
     """Runs along the first axis of each piece."""
     for piece in source.pieces:
-        length, *rest = piece.weight.shape
-        step = _run_length(math.prod(rest), device)
-        for first in range(0, length, step):
-            run = _rows(piece, slice(first, first + step), device).to(dtype)
+        for run in _runs(piece, device):
+            run = run.to(dtype)
             if run.numel() and not torch.stack(run.aminmax()).isfinite().all():
                 raise ValueError(f"{piece.weight} holds a value that is NaN or infinite in {dtype}")
             yield run

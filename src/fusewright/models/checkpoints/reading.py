@@ -1,6 +1,6 @@
 """An open checkpoint, which gives the weights of its model one at a time and quantises them on the way."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fusewright.distributed.ranks import Ranks
 from fusewright.formats import affine
+from fusewright.models import architectures
 from fusewright.models.checkpoints import configs, converting, tokenizer
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION, Shards, read_json, version_of
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot
-from fusewright.models.checkpoints.sources import PARTS, Locator, Packing, Source
+from fusewright.models.checkpoints.sources import PARTS, Locator, Packing, Source, keep_language_model
 from fusewright.runtime import checks
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -40,17 +41,18 @@ class Widths:
         for pattern, width in self.patterns.items():
             _check_bits(f"the width of {pattern!r}", width)
 
-    def assign(self, skeleton: Skeleton) -> dict[str, Packing]:
-        """The packing of each matrix that will be packed."""
+    def assign(self, skeleton: Skeleton, packed: Collection[str] = ()) -> dict[str, Packing]:
+        """The packing of each matrix that will be packed, but for those that are `packed` already."""
         architecture = skeleton.architecture
+        routers = (*ROUTERS, f".{architecture.experts.router}.weight") if architecture.experts else ()
         columns: dict[str, int] = {}
         for slot in skeleton.slots:
-            if slot.packable and 0 not in slot.shape:
+            if slot.packable and 0 not in slot.shape and slot.name not in packed:
                 shapes = architecture.latent_tables(slot.name, skeleton.config) or {slot.name: slot.shape}
                 columns |= {name: shape[-1] for name, shape in shapes.items()}
         packings, idle = {}, dict(self.patterns)
         for name, count in columns.items():
-            bits = max(self.bits, ROUTER_BITS) if name.endswith(ROUTERS) else self.bits
+            bits = max(self.bits, ROUTER_BITS) if name.endswith(routers) else self.bits
             for pattern, width in self.patterns.items():
                 if any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in (name, architecture.stored_name(name))):
                     bits = width
@@ -67,11 +69,12 @@ class Widths:
         return packings
 
 
-def _stored_dtype(shards: Shards) -> torch.dtype:
+def _stored_dtype(shards: Shards, overflows_fp16: bool) -> torch.dtype:
     """As in MLX, the embedding sets it: older conversions are fp16 whatever their config says."""
     names = f"{EMBEDDING}.scales", f"{EMBEDDING}.weight", "model.norm.weight"
     dtypes = (shards.tensors[name].dtype for name in names if name in shards)
-    return next((dtype for dtype in dtypes if dtype in checks.FLOAT_DTYPES), torch.bfloat16)
+    dtype = next((dtype for dtype in dtypes if dtype in checks.FLOAT_DTYPES), torch.bfloat16)
+    return torch.bfloat16 if overflows_fp16 and dtype == torch.float16 else dtype
 
 
 def _is_tied(shards: Shards, stated: bool | None) -> bool:
@@ -105,7 +108,8 @@ def _needs_bits(source: Path) -> ValueError:
 
 def vet(folder: Path, widths: Widths | None, ranks: Ranks | None) -> None:
     """Raises for what the configs alone show that `Checkpoint` would refuse, to save a download."""
-    settings = read_json(file := folder / CONFIG)
+    file = folder / CONFIG
+    settings = configs.text_settings(read_json(file), file)
     config, scheme = configs.parse(settings, file), configs.scheme(settings, file)
     configs.fp8_block(settings, file)
     configs.generation(folder / GENERATION)
@@ -127,6 +131,10 @@ class Checkpoint:
     """Opening it checks every file, name and shape, so that a fault shows before the long work starts.
 
     All that it gives comes from one save: it raises if another replaces the files.
+
+    Attributes:
+        settings, config, architecture: those of the text model.
+        skipped: the towers of a multimodal checkpoint, which are not read.
     """
 
     def __init__(
@@ -135,7 +143,9 @@ class Checkpoint:
     ) -> None:  # fmt: skip
         self.folder, self.device, file = folder, device, folder / CONFIG
         version = version_of(file.stat())
-        self.settings = settings = read_json(file)
+        stated = read_json(file)
+        self.settings = settings = configs.text_settings(stated, file)
+        origin, self.architecture = (architectures.get(each["model_type"]) for each in (stated, settings))
         config, block = configs.parse(settings, file), configs.fp8_block(settings, file)
         self.generation, self.tokenizer = configs.generation(folder / GENERATION), tokenizer.read(folder)
         if "eos_token_id" not in settings and self.generation is not None:
@@ -143,22 +153,26 @@ class Checkpoint:
         self.shards = Shards(folder)
         if version_of(file.stat()) != version:  # a save removes this file first, and puts it back last
             raise OSError(f"{file} changed while the checkpoint was being read; load it again")
+        self.skipped = keep_language_model(self.shards, origin.towers) if origin.towers else []
         config.tie_word_embeddings = _is_tied(self.shards, settings.get("tie_word_embeddings"))
+        dtype = _stored_dtype(self.shards, self.architecture.overflows_fp16) if dtype is None else dtype
         with configs.blaming(file):
-            self.skeleton = Skeleton(config, _stored_dtype(self.shards) if dtype is None else dtype, ranks)
-        self.architecture, self.config = self.skeleton.architecture, self.skeleton.config
-        self.sources = Locator(self.shards, self.skeleton, block).sources
+            self.skeleton = Skeleton(config, dtype, ranks)
+        self.config = self.skeleton.config
+        self.config.architectures = [type(self.skeleton.model).__name__]
+        self.sources = Locator(self.shards, self.skeleton, block, origin).sources
         self.packings = self._plan(widths, configs.scheme(settings, file))
 
     def _plan(self, widths: Widths | None, scheme: dict[str, Any]) -> dict[str, Packing]:
         """The packing of each matrix that is to be quantised."""
-        pieces = [source.pieces[0] for sources in self.sources.values() for source in sources]
-        if packed := [piece.packing for piece in pieces if piece.packing]:
-            _check_requantising(self.folder, scheme.get("bits", packed[0].bits), widths)
+        pieces = {source.name: source.pieces[0] for sources in self.sources.values() for source in sources}
+        packed = {name: piece.packing.bits for name, piece in pieces.items() if piece.packing}
+        if packed and scheme.get("quant_method") != "mxfp4":  # which packs the experts, and leaves the rest to us
+            _check_requantising(self.folder, scheme.get("bits", next(iter(packed.values()))), widths)
             return {}
-        if widths is None and any(piece.block for piece in pieces):
+        if widths is None and any(piece.block for piece in pieces.values()):
             raise _needs_bits(self.folder)
-        return {} if widths is None else widths.assign(self.skeleton)
+        return {} if widths is None else widths.assign(self.skeleton, packed)
 
     def _weight(self, source: Source, dtype: torch.dtype) -> Tensor | Packed:
         if stored := source.pieces[0].packing:

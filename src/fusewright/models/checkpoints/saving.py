@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.models import sharding
-from fusewright.models.checkpoints import layers, staging, tokenizer, writing
+from fusewright.models import layers, sharding
+from fusewright.models.checkpoints import staging, tokenizer, writing
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION
 from fusewright.models.checkpoints.skeleton import Skeleton

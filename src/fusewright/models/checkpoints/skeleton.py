@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from fusewright import distributed, moe
 from fusewright.distributed.ranks import Ranks
-from fusewright.models.checkpoints import layers, validation
-from fusewright.models.checkpoints.architectures import architecture_of
+from fusewright.models import architectures, layers
+from fusewright.models.architectures import Experts
+from fusewright.models.checkpoints import validation
+from fusewright.models.layers.weights import ScaledEmbedding
 from fusewright.runtime import checks
 
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+SELECTION_BIAS = "e_score_correction_bias"
 Matrix = moe.PackedWeight | Tensor
 Value = Matrix | tuple[Matrix, Matrix]
 
@@ -27,7 +29,7 @@ class Slot:
         name: as in the state dict, such as "model.layers.0.mlp.switch_mlp.up_proj.weight".
         shape, dtype: those of the dense weight.
         packable: whether a `PackedWeight` may fill it.
-        experts: for a table of experts, those that this model holds.
+        experts: for a table of experts or its bias, those that this model holds.
     """
 
     name: str
@@ -49,21 +51,45 @@ def _as_recorder(router: nn.Module) -> nn.Module:
     return router
 
 
-def _sparse_block(stock: Any, config: Any) -> layers.SparseBlock:
-    architecture = architecture_of(config.model_type)
-    checks.option("hidden_act", config.hidden_act, ACTIVATIONS)
-    router = stock.gate if hasattr(stock, "gate") else stock.router
-    down = stock.experts.down_proj
-    experts, hidden, _ = down.shape
-    gate: nn.Module = nn.Linear(hidden, experts, bias=False, dtype=down.dtype)
-    if architecture.dense_router:
-        bias = torch.empty(experts, dtype=torch.float32) if hasattr(router, "e_score_correction_bias") else None
-        gate = layers.DenseRouter(down.new_empty(experts, hidden), bias)
-    gate_proj, up_proj, down_proj = (layers.DenseTable(like.detach()) for like in (down.mT, down.mT, down))
-    unfused = layers.UnfusedExperts(gate_proj, up_proj, down_proj, ACTIVATIONS[config.hidden_act])
-    routing = dict(top_k=config.num_experts_per_tok, **architecture.routing(config))
+def _tables(stock: Any, kind: Experts, config: Any) -> layers.UnfusedExperts:
+    """In place of transformers' experts, whose `down_proj` is [E, hidden, inner] or its transpose."""
+    if (activation := kind.activation) is None:
+        checks.option(kind.activation_setting, named := getattr(config, kind.activation_setting), layers.ACTIVATIONS)
+        activation = layers.ACTIVATIONS[named]
+    down, hidden = stock.down_proj.detach(), config.hidden_size
+    experts, inner = len(down), down.shape[1] * down.shape[2] // hidden
+
+    def table(rows: int, columns: int) -> layers.DenseTable:
+        bias = down.new_empty(experts, rows) if hasattr(stock, "down_proj_bias") else None
+        return layers.DenseTable(down.new_empty(experts, rows, columns), bias)
+
+    return layers.UnfusedExperts(table(inner, hidden), table(inner, hidden), table(hidden, inner), activation)
+
+
+def _sparse_block(stock: Any, tables: nn.Module, kind: Experts, routing: dict[str, Any]) -> layers.SparseBlock:
+    router = getattr(stock, kind.router)
+    (experts, hidden), dtype = router.weight.shape, stock.experts.down_proj.dtype
     validation.check_routing(experts, **routing)
-    return layers.SparseBlock(stock, _as_recorder(router), gate, unfused, routing)
+    selection_bias = torch.empty(experts, dtype=torch.float32)
+    gate: nn.Module = nn.Linear(hidden, experts, bias=getattr(router, "bias", None) is not None, dtype=dtype)
+    if kind.dense_router:
+        bias = selection_bias if hasattr(router, SELECTION_BIAS) else None
+        gate = layers.DenseRouter(torch.empty(experts, hidden, dtype=dtype), bias)
+    block = layers.SparseBlock(stock, _as_recorder(router), gate, tables, routing)
+    block.returns_routing = kind.returns_routing
+    if hasattr(stock, SELECTION_BIAS):
+        block.register_buffer(SELECTION_BIAS, selection_bias)
+    return block
+
+
+def _embedding_scale(module: nn.Module) -> float | None:
+    """What transformers' subclasses of `nn.Embedding` multiply their rows by."""
+    return getattr(module, "scalar_embed_scale", None)
+
+
+def _is_packable(module: nn.Module) -> bool:
+    """Any other subclass keeps its dense weight, since a packed module would not do what its forward does."""
+    return type(module) in (nn.Linear, nn.Embedding, layers.DenseTable) or _embedding_scale(module) is not None
 
 
 class Skeleton:
@@ -75,18 +101,18 @@ class Skeleton:
     def __init__(self, config: Any, dtype: torch.dtype, ranks: Ranks | None = None) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.architecture, self.dtype, self.ranks = architecture_of(config.model_type), dtype, ranks
+        self.architecture, self.dtype, self.ranks = architectures.get(config.model_type), dtype, ranks
         checks.option("dtype", dtype, checks.FLOAT_DTYPES)
         self.experts = 0  # of a layer, whether or not this model holds them all
+        self._expert_paths: list[str] = []  # of the modules that hold the three tables
         with torch.device("meta"):
             self.model: Any = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=False
             )
             self.config = self.model.config
             for name, module in list(self.model.named_modules()):
-                if hasattr(module, "experts"):
-                    self.experts = len(module.experts.down_proj)
-                    self.model.set_submodule(name, _sparse_block(module, self.config))
+                if hasattr(module, "experts") and self.architecture.experts is not None:
+                    self._replace_experts(name, module, self.architecture.experts)
         if ranks is not None and max(self.experts, 1) < ranks.size:
             accepted = "one or more for each, since only experts are divided"
             raise ValueError(f"the model has {self.experts} experts for {ranks.size} ranks; accepted: {accepted}")
@@ -96,10 +122,19 @@ class Skeleton:
             if not (name == "lm_head.weight" and config.tie_word_embeddings)
         ]
 
+    def _replace_experts(self, path: str, stock: Any, kind: Experts) -> None:
+        self.experts, tables = len(stock.experts.down_proj), _tables(stock.experts, kind, self.config)
+        if kind.routing is None:
+            stock.experts = tables
+        else:
+            routing = dict(top_k=self.config.num_experts_per_tok, **kind.routing(self.config))
+            self.model.set_submodule(path, _sparse_block(stock, tables, kind, routing))
+        self._expert_paths.append(f"{path}.experts" if kind.routing is None else f"{path}.switch_mlp")
+
     def _slot(self, name: str, like: Tensor) -> Slot:
         path, _, leaf = name.rpartition(".")
         owner = self.model.get_submodule(path)
-        packable = leaf == "weight" and isinstance(owner, nn.Linear | nn.Embedding | layers.DenseTable)
+        packable = leaf == "weight" and _is_packable(owner)
         if not isinstance(owner, layers.DenseTable):
             return Slot(name, tuple(like.shape), like.dtype, packable)
         held = range(len(like))[slice(None) if self.ranks is None else distributed.share(len(like), self.ranks)]
@@ -107,7 +142,7 @@ class Skeleton:
 
     def _place(self, slot: Slot, value: Value, device: torch.device) -> None:
         path, _, leaf = slot.name.rpartition(".")
-        owner = self.model.get_submodule(path)
+        owner: Any = self.model.get_submodule(path)
         module: nn.Module
         if isinstance(value, tuple):
             module = layers.SplitLatent(value[0].to(device), value[1].to(device), self.dtype)
@@ -119,28 +154,40 @@ class Skeleton:
             return
         elif not slot.packable:
             raise TypeError(f"{slot.name} is a PackedWeight; accepted: a torch.Tensor")
+        elif (scale := _embedding_scale(owner)) is not None:
+            module = ScaledEmbedding(value.to(device), self.dtype, scale)
         elif isinstance(owner, nn.Embedding):
             module = moe.Embedding(value.to(device), self.dtype)
         elif isinstance(owner, nn.Linear):
             module = moe.Linear(value.to(device), owner.bias)
         else:
-            module = moe.IndexedLinear(value.to(device))
+            module = moe.IndexedLinear(value.to(device), owner.bias)
         self.model.set_submodule(path, module)
-
-    def _blocks(self) -> list[layers.SparseBlock]:
-        return [module for module in self.model.modules() if isinstance(module, layers.SparseBlock)]
 
     def join_ranks(self) -> None:
         """Once the model is filled on every rank, makes each MoE block sum the ranks' experts."""
-        for block in self._blocks():
-            block.switch_mlp = distributed.ShardedExperts(block.switch_mlp, self.experts, self.ranks).eval()
+        for path in self._expert_paths:
+            sharded = distributed.ShardedExperts(self.model.get_submodule(path), self.experts, self.ranks)
+            self.model.set_submodule(path, sharded.eval())
 
     def _fuse_experts(self) -> None:
-        for block in self._blocks():
-            unfused: Any = block.switch_mlp
-            if all(isinstance(table, moe.IndexedLinear) for table in unfused.children()):
-                tables = (table.packed for table in unfused.children())
-                block.switch_mlp = moe.Experts(*tables, activation=unfused.activation)
+        for path in self._expert_paths:
+            unfused = self.model.get_submodule(path)
+            gate, up, down = tables = unfused.gate_proj, unfused.up_proj, unfused.down_proj
+            if all(isinstance(table, moe.IndexedLinear) for table in tables):
+                fused = moe.Experts(
+                    gate.packed, up.packed, down.packed, activation=unfused.activation, gate_bias=gate.bias,
+                    up_bias=up.bias, down_bias=down.bias,
+                )  # fmt: skip
+                self.model.set_submodule(path, fused)
+
+    def _make_constants(self, device: torch.device) -> None:
+        """The buffers that are in no checkpoint."""
+        trunk = self.model.model
+        trunk.rotary_emb = type(trunk.rotary_emb)(self.config).to(device)
+        for module in trunk.children():
+            if (scale := _embedding_scale(module)) is not None:
+                module.embed_scale = torch.tensor(scale, dtype=torch.float32, device=device)
 
     def _tie_head(self) -> None:
         embedding = self.model.get_input_embeddings()
@@ -157,6 +204,5 @@ class Skeleton:
         self._fuse_experts()
         if self.config.tie_word_embeddings:
             self._tie_head()
-        trunk = self.model.model
-        trunk.rotary_emb = type(trunk.rotary_emb)(self.config).to(device)  # its frequencies are in no checkpoint
+        self._make_constants(device)
         return self.model.eval()

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.models import architectures
 from fusewright.models.checkpoints import configs, replacing, staging, tokenizer
-from fusewright.models.checkpoints.architectures import architecture_of
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.reading import EMBEDDING, HEAD
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION, INDEX, SINGLE
@@ -73,11 +73,13 @@ def _with_head(weights: Weights) -> Iterator[tuple[str, Tensor | Packed]]:
 
 
 def _write_weights(folder: Path, config: Any, weights: Weights, shard_bytes: int, notes: dict[str, Any]) -> None:
-    architecture, writer = architecture_of(config.model_type), _Writer(folder, shard_bytes)
+    architecture, writer = architectures.get(config.model_type), _Writer(folder, shard_bytes)
     packings: dict[str, Packing] = {}
     sizes: dict[str, int] = {}
+    is_rearranged = False  # every weight of three axes is a table or a convolution
     for name, weight in _with_head(weights) if config.tie_word_embeddings and not architecture.can_tie else weights:
         stored = architecture.stored_name(name)
+        is_rearranged |= (weight if isinstance(weight, Tensor) else weight.weight).dim() == 3
         if isinstance(weight, Tensor):
             sizes[stored] = weight.numel()
             writer.add(stored, architecture.to_mlx(name, weight))
@@ -88,7 +90,7 @@ def _write_weights(folder: Path, config: Any, weights: Weights, shard_bytes: int
             if tensor is not None:
                 writer.add(f"{path}.{part}", tensor)
     writer.finish(sum(sizes.values()), notes)
-    _write_json(folder / CONFIG, configs.stored_settings(config, packings, sizes))
+    _write_json(folder / CONFIG, configs.stored_settings(config, packings, sizes, is_rearranged))
 
 
 def write(

@@ -7,8 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fusewright import moe
+from fusewright.moe import dense
 from fusewright.moe.gemm.reference import activate, slots_of
 from fusewright.runtime import checks
+
+
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    """Then reading the expert ids costs nothing."""
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 class DenseTable(nn.Module):
@@ -34,6 +40,8 @@ class DenseTable(nn.Module):
         return torch.cat(list(map(functional.linear, runs, self.weight)))[order.argsort()]
 
     def forward(self, x: Tensor, expert_ids: Tensor) -> Tensor:
+        if _is_eager_on_cpu(x):
+            return dense.indexed_linear(x, self.weight, expert_ids, self.bias)
         products = self._products(x, expert_ids)
         return products if self.bias is None else products + self.bias[expert_ids]
 
@@ -50,9 +58,16 @@ class UnfusedExperts(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, activation
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        tables: Any = self.gate_proj, self.up_proj, self.down_proj
+        if expert_map is not None:
+            expert_ids = slots_of(expert_ids, expert_map, len(expert_map))
+        if _is_eager_on_cpu(x) and all(type(each) is DenseTable for each in tables):
+            gate, up, down = (each.weight for each in tables)
+            return dense.experts(
+                x, gate, up, down, expert_ids, weights, self.activation, [each.bias for each in tables]
+            )
         if expert_map is not None:  # a route to another rank's expert takes the first here, with no weight
-            slots = slots_of(expert_ids, expert_map, len(expert_map))
-            expert_ids, weights = slots.clamp(min=0), torch.where(slots >= 0, weights, 0)
+            expert_ids, weights = expert_ids.clamp(min=0), torch.where(expert_ids >= 0, weights, 0)
         rows, ids = x.repeat_interleave(expert_ids.shape[1], 0), expert_ids.flatten()
         inner = activate(self.gate_proj(rows, ids), self.up_proj(rows, ids), self.activation)
         return (self.down_proj(inner, ids).unflatten(0, expert_ids.shape) * weights[..., None]).sum(1).to(x.dtype)

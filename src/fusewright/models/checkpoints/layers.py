@@ -1,1 +1,0 @@
-from fusewright.models.layers import *  # noqa: F403
