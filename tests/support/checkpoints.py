@@ -69,3 +69,47 @@ def write_tiny(folder, model_type, saving=None, *, for_mlx=True, **changes):
     (folder / "config.json").write_text(json.dumps(settings))
     write_tokenizer(folder)
     return model
+
+
+def _gpt_oss(model, tensors, settings):
+    """Its experts are in MXFP4. The model takes the values that transformers decodes from them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    generator = torch.Generator().manual_seed(2)
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, columns, rows = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    settings["quantization_config"] = dict(quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_attn"])
+
+
+def _qwen3_vl_moe(model, tensors, settings):
+    """Its tables are [E, inputs, outputs]."""
+    for name, weight in model.state_dict().items():
+        if ".experts." in name:
+            tensors[name] = weight.mT.contiguous()
+
+
+def _gemma4(model, tensors, settings):
+    """The layers that read another's cache still have k and v."""
+    for name in list(tensors):
+        if ".layers.0.self_attn.k_" in name or ".layers.0.self_attn.v_" in name:
+            tensors[name.replace(".layers.0.", ".layers.2.")] = tensors[name].clone()
+
+
+PUBLISHED = dict(gpt_oss=_gpt_oss, qwen3_vl_moe=_qwen3_vl_moe, gemma4=_gemma4)
+
+
+def write_published(folder, model_type, **changes):
+    """`write_tiny`, but in the publisher's form where that is not what transformers saves."""
+    from safetensors.torch import load_file, save_file
+
+    model = write_tiny(folder, model_type, **changes)
+    if model_type in PUBLISHED:
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        PUBLISHED[model_type](model, tensors, settings := tiny_settings(model_type, **changes))
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(settings))
+    return model

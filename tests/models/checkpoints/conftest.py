@@ -7,7 +7,7 @@ import shutil
 import numpy
 import pytest
 import torch
-from support.checkpoints import VOCABULARY, write_tiny
+from support.checkpoints import VOCABULARY, write_published, write_tiny
 
 # One of each way to store a model. test_registry.py runs over all of them.
 KINDS = "llama", "qwen3", "qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v2", "deepseek_v3"
@@ -25,17 +25,17 @@ def transformers():
 
 @pytest.fixture(scope="session")
 def make_checkpoint(transformers):
-    """`write_tiny`. As in DeepSeek's, the config names code that must not be run."""
-    return functools.partial(write_tiny, auto_map={"AutoConfig": "remote.Config"})
+    return write_tiny
 
 
 @pytest.fixture(scope="session")
-def original(make_checkpoint, tmp_path_factory):
-    """The folder of an architecture's 16-bit checkpoint, which tests share and must not change."""
+def original(transformers, tmp_path_factory):
+    """The folder of an architecture's checkpoint as it is published, which tests share and must not change."""
 
     @functools.cache
     def folder_of(model_type):
-        make_checkpoint(folder := tmp_path_factory.mktemp(model_type), model_type)
+        remote = dict(auto_map={"AutoConfig": "remote.Config"}) if "deepseek" in model_type else {}  # never to be run
+        write_published(folder := tmp_path_factory.mktemp(model_type), model_type, **remote)
         return folder
 
     return folder_of

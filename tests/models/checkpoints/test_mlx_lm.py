@@ -29,8 +29,11 @@ def packings(model):
 
 
 @pytest.fixture
-def convert(mlx_lm, original, tmp_path):
+def convert(mlx_lm, transformers, original, monkeypatch, tmp_path):
     def run(model_type, **options):
+        if model_type not in transformers.CONFIG_MAPPING:  # beside its config, a tokenizer needs the publisher's code
+            tokenizer = mlx_lm.utils.load_tokenizer(original("llama"))
+            monkeypatch.setattr(mlx_lm.utils, "load_tokenizer", lambda *given, **named: tokenizer)
         mlx_lm.convert(str(original(model_type)), str(tmp_path / "mlx"), **{"quantize": True} | options)
         return tmp_path / "mlx"
 
@@ -91,20 +94,28 @@ def test_saving_a_conversion_gives_back_its_tensors(model_type, convert, tmp_pat
 
 
 @every_architecture
-def test_mlx_lm_runs_what_we_quantised(model_type, original, agree, tmp_path):
-    model = models.load(original(model_type), bits=3, widths={"down_proj": 6, "layers.0": 5, "o_proj": 16})
+def test_mlx_lm_runs_what_we_quantised(model_type, make_checkpoint, agree, tmp_path):
+    make_checkpoint(tmp_path / "dense", model_type)
+    model = models.load(tmp_path / "dense", bits=3, widths={"down_proj": 6, "layers.0": 5, "o_proj": 16})
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
     assert {3, 5, 6} <= {bits for bits, _, _ in packings(agree(tmp_path))}
 
 
+@pytest.mark.parametrize("bits", [16, 4])
+def test_mlx_lm_runs_the_mxfp4_experts_that_we_kept(bits, original, agree, tmp_path):
+    assert (4, 32, "mxfp4") in packings(agree(models.quantize(original("gpt_oss"), tmp_path, bits=bits)))
+
+
+@pytest.mark.parametrize("model_type", [name for name, each in architectures.registry().items() if not each.runs_as])
 def test_mlx_lm_runs_a_model_whose_config_transformers_5_wrote(model_type, make_checkpoint, agree, tmp_path):
-    """Such a config has other keys for RoPE and for the number of experts. DeepSeek has no tied head in mlx-lm."""
-    model = make_checkpoint(tmp_path / "new", model_type, rope_scaling=None, tie_word_embeddings=True)
+    """Such a config has other keys, such as for RoPE. Some models have no tied head in mlx-lm, or no plain RoPE."""
+    plain = {} if "rope_parameters" in architectures.get(model_type).tiny else dict(rope_scaling=dict(type="default"))
+    model = make_checkpoint(tmp_path / "new", model_type, tie_word_embeddings=True, **plain)
     model.config.save_pretrained(tmp_path / "new")
-    assert "rope_theta" not in json.loads((tmp_path / "new/config.json").read_text())
+    assert "rope_parameters" in json.loads((tmp_path / "new/config.json").read_text())
     loaded = agree(models.quantize(tmp_path / "new", tmp_path / "out"))
-    assert loaded.config.rope_parameters["rope_theta"] == 500
+    assert loaded.config.rope_parameters.get("full_attention", loaded.config.rope_parameters)["rope_theta"] == 500
 
 
 def test_experts_that_were_packed_one_by_one(convert, edited, agree):

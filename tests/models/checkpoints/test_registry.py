@@ -3,11 +3,14 @@
 test_mlx_lm.py has both directions against mlx-lm.
 """
 
+import contextlib
+
 import pytest
 import torch
 from support.checkpoints import VOCABULARY, tiny_settings, write_tiny
 from support.graphs import replayed
 
+import fusewright
 from fusewright import models
 from fusewright.harness import accuracy
 from fusewright.models import architectures
@@ -21,6 +24,13 @@ ALL_EXPERTS = dict(num_experts_per_tok=8, top_k_experts=8, topk_group=1, n_group
 pytestmark = pytest.mark.parametrize("model_type", architectures.registry())
 
 
+@pytest.fixture(autouse=True)
+def exact_on_a_cpu(device):
+    """The CPU's fast kernels round to bf16, which would hide a small mistake."""
+    with fusewright.backend("reference") if device.type == "cpu" else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def texts():
     generator = torch.Generator().manual_seed(1)
@@ -30,8 +40,8 @@ def texts():
 def written(folder, model_type, **changes):
     """transformers' own reading of the checkpoint, in fp32."""
     pytest.importorskip("transformers")
-    kind = type(write_tiny(folder, model_type, for_mlx=False, **changes))
-    return kind.from_pretrained(folder, dtype=torch.float32)
+    saved = write_tiny(folder, model_type, for_mlx=False, **changes)
+    return type(saved).from_pretrained(folder, config=saved.config, dtype=torch.float32)
 
 
 def with_all_experts(model_type):
@@ -86,7 +96,10 @@ def test_a_packed_step_replays_without_the_host(model_type, texts, distance, dev
     pytest.importorskip("transformers")
     write_tiny(tmp_path / "dense", model_type, for_mlx=False, **with_all_experts(model_type))
     folder = models.quantize(tmp_path / "dense", tmp_path / "packed", bits=4, device="cpu")
-    expected = forward_logits(models.load(folder, device="cpu", dtype=torch.float32), texts)
+    with fusewright.backend("reference"):
+        own = (models.load(folder, device="cpu", dtype=dtype) for dtype in (torch.float32, torch.float16))
+        expected, rounded = (forward_logits(each, texts) for each in own)
+    limit = max(accuracy.CHAIN, 2 * distance(rounded, expected))  # unscaled scores magnify the rounding of q and k
     model = models.load(folder, device=device, dtype=torch.float16)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-    assert distance(decoded_logits(model, texts, replays=True), expected) < accuracy.CHAIN
+    assert distance(decoded_logits(model, texts, replays=True), expected) < limit

@@ -1,0 +1,184 @@
+"""Multimodal checkpoints, MXFP4 and FP8 as they are published, and settings that an architecture does not honour."""
+
+import json
+
+import pytest
+import torch
+from support.checkpoints import stock_model, tiny_settings, write_published
+
+from fusewright import models, moe
+from fusewright.models import architectures, layers
+from fusewright.models.checkpoints import published
+from fusewright.models.checkpoints.reading import Checkpoint
+from fusewright.models.generation.decoders import make_decoder
+
+CPU = torch.device("cpu")
+
+
+def exact(folder, **options):
+    return models.load(folder, device="cpu", dtype=torch.float32, **options)
+
+
+def formats(model):
+    return {name: (m.packed.bits, m.packed.mode) for name, m in model.named_modules() if hasattr(m, "packed")}
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_vl_moe"])
+def test_experts_in_the_publishers_layout(model_type, transformers, logits, distance, tmp_path):
+    stock = write_published(tmp_path, model_type).float()
+    assert distance(logits(exact(tmp_path)), logits(stock)) < 1e-4
+
+
+def test_bits_quantise_what_mxfp4_left_dense(original, tmp_path):
+    plain, packed = exact(original("gpt_oss")), exact(models.quantize(original("gpt_oss"), tmp_path, bits=8))
+    assert set(formats(plain).values()) == {(4, "mxfp4")} and len(formats(plain)) == 6
+    assert formats(plain).items() < formats(packed).items() and formats(packed)["lm_head"] == (8, "affine")
+    assert isinstance(packed.model.layers[0].mlp.switch_mlp, moe.Experts)
+    assert torch.equal(*(m.state_dict()["model.layers.1.mlp.switch_mlp.up_proj.scales"] for m in (plain, packed)))
+    with pytest.raises(ValueError, match="'up_proj' matches no matrix that can be packed"):
+        exact(original("gpt_oss"), bits=4, widths={"up_proj": 8})
+
+
+def test_mxfp4_blocks_of_another_shape_are_refused(original, edited):
+    name = "model.layers.1.mlp.experts.down_proj_blocks"
+    folder = edited(original("gpt_oss"), lambda tensors: tensors.update({name: tensors[name].flatten(-2)}))
+    with pytest.raises(ValueError, match=rf"{name} has shape \[8, 128, 32\]; accepted: \[8, 128, 2, 16\]"):
+        exact(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "block"),
+    [("minimax_m2", (128, 128)), ("kimi_k2", (128, 128)), ("qwen3_vl_moe", (48, 80)), ("mistral3", None)],
+)
+def test_fp8_by_blocks_or_with_one_scale(model_type, block, original, edited, logits):
+    from safetensors.torch import save_file
+
+    dense, generator = {}, torch.Generator().manual_seed(0)
+
+    def to_fp8(tensors):
+        dense.update(tensors)
+        for name in [name for name in tensors if ".layers." in name and "vision" not in name]:
+            if tensors[name].dim() < 2 or name.endswith(".gate.weight"):
+                continue
+            *outer, rows, columns = tensors[name].shape
+            height, width = block or (rows, columns)
+            scales = torch.rand(*outer, -(-rows // height), -(-columns // width), generator=generator) / 100 + 0.002
+            spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
+            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales if block else scales.view(())
+            tensors |= {} if block else {name.replace(".weight", ".activation_scale"): torch.tensor(0.5)}
+            dense[name] = tensors[name].float() * spread
+
+    scheme = dict(quant_method="fp8", weight_block_size=block)
+    folder = edited(original(model_type), to_fp8, quantization_config=scheme)
+    with pytest.raises(ValueError, match="is in FP8; give bits"):
+        exact(folder)
+    ours = [logits(exact(folder, bits=bits)) for bits in (4, 16)]
+    save_file(dense, folder / "model.safetensors")
+    assert all(map(torch.equal, ours, [logits(exact(folder, bits=bits)) for bits in (4, 16)]))
+
+
+def test_towers_are_skipped_aloud_and_the_text_model_is_saved(original, caplog, tmp_path):
+    settings = json.loads((models.quantize(original("gemma3"), tmp_path) / "config.json").read_text())
+    assert "is multimodal" in caplog.text and "skipped: multi_modal_projector, vision_tower" in caplog.text
+    assert (settings["model_type"], settings["architectures"]) == ("gemma3_text", ["Gemma3ForCausalLM"])
+    caplog.clear()
+    exact(tmp_path)
+    assert not caplog.text
+
+
+def test_a_tensor_of_no_known_tower_is_refused(original, edited):
+    folder = edited(original("gemma3"), lambda tensors: tensors.update({"audio_tower.weight": torch.ones(2)}))
+    with pytest.raises(ValueError, match="audio_tower.weight has no place"):
+        exact(folder)
+
+
+def test_the_outer_config_names_the_tokens_that_end_a_text(original, edited):
+    folder = edited(original("gemma3"), eos_token_id=[2, 7])
+    assert exact(folder).config.eos_token_id == [2, 7]
+
+
+def test_a_gemma_3_that_was_converted_to_fp16_runs_in_bf16(original, tmp_path):
+    folder = models.quantize(original("gemma3_text"), tmp_path, dtype=torch.float16)
+    assert [models.load(folder, dtype=dtype).dtype for dtype in (None, torch.float16)] == [
+        torch.bfloat16,
+        torch.float16,
+    ]
+
+
+def test_a_scaled_embedding_follows_a_cast(original, logits, tmp_path):
+    folder = models.quantize(original("gemma4_text"), tmp_path)
+    model = models.load(folder, device="cpu")
+    assert formats(model)["model.layers.0.router.proj"] == (8, "affine")
+    assert torch.equal(logits(model.to(torch.float32)), logits(exact(folder)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("gpt_oss", dict(swiglu_limit=5.0), "swiglu_limit is 5"),
+        ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping is 50"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention is True"),
+        ("gemma4_text", dict(use_bidirectional_attention="all"), "use_bidirectional_attention is 'all'"),
+        ("gemma4_text", dict(hidden_activation="relu"), "hidden_activation is 'relu'"),
+        ("gemma4_text", dict(rope_parameters=dict(full_attention=dict(rope_type="su"))), "rope_parameters is 'su'"),
+        ("minimax_m2", dict(scoring_func="softmax"), "scoring_func is 'softmax'"),
+        ("phi3", dict(rope_traditional=True), "rope_traditional is True"),
+        ("kimi_k2", dict(moe_layer_freq=2), "moe_layer_freq is 2"),
+        ("gemma3", dict(text_config=None), "text_config is None"),
+        ("mistral3", dict(text_config=dict(model_type="mistral4")), "text_config is 'mistral4'; accepted: mistral,"),
+        ("qwen3_vl", dict(text_config=dict(num_hidden_layers=0)), "num_hidden_layers is 0"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused(model_type, settings, message, original, edited):
+    with pytest.raises(ValueError, match=f"edited/config.json: .*{message}"):
+        exact(edited(original(model_type), **settings))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("granite", dict(sliding_window=4), "sliding window"),
+        ("granite", dict(attention_chunk_size=4), "attention_chunk_size"),
+        ("mixtral", dict(layer_types=["sliding_attention", "full_attention"], sliding_window=4), "layer_types"),
+    ],
+)
+def test_a_model_with_such_a_setting_runs_its_own_forward(model_type, settings, reason, transformers):
+    model = stock_model(tiny_settings(model_type, **settings))
+    with pytest.raises(layers.Unsupported, match=reason):
+        architectures.find(model_type).decoder(model)
+    assert make_decoder(model, 1, 32, "native", False)[2] is not None
+
+
+@pytest.mark.parametrize("length", [12, 90], ids=["short factors", "long factors"])
+@torch.no_grad()
+def test_long_rope_takes_the_factors_that_transformers_does(length, transformers, distance):
+    rope = dict(type="longrope", short_factor=[1.0] * 24, long_factor=[4.0] * 24)
+    model = stock_model(tiny_settings("phi3", rope_scaling=rope), torch.float32)
+    ids = torch.randint(96, (length,), generator=torch.Generator().manual_seed(0))
+    decoder = make_decoder(model, 1, length, "native", False)[0]
+    decoder.prefill([ids[:-1]])
+    assert distance(decoder.step(ids[-1:]), model(ids[None]).logits[:, -1]) < 1e-4
+
+
+@pytest.mark.parametrize(("model_type", "setting"), [("mistral", "sliding_window"), ("glm4_moe", "rope_scaling")])
+def test_saving_warns_of_what_mlx_lm_would_ignore(model_type, setting, make_checkpoint, tmp_path):
+    make_checkpoint(tmp_path / "dense", model_type, for_mlx=False)
+    with pytest.warns(UserWarning, match=f"mlx-lm ignores {setting}="):
+        models.quantize(tmp_path / "dense", tmp_path / "packed")
+
+
+@pytest.mark.parametrize("model_type", ["minimax_m2", "granitemoe", "gpt_oss", "glm4_moe_lite", "qwen3_next"])
+def test_weights_under_their_published_names(model_type, original, distance, tmp_path):
+    from safetensors.torch import load_file
+
+    theirs = load_file(original(model_type) / "model.safetensors")
+    theirs = {name: tensor for name, tensor in theirs.items() if ".experts." not in name and "put_linear" not in name}
+    checkpoint = Checkpoint(models.quantize(original(model_type), tmp_path, bits=8), None, torch.float32, CPU)
+    ours = {weight.name: weight for weight in published.weights(checkpoint) if weight.slot.experts is None}
+    assert ours.keys() == theirs.keys()
+    for name, weight in ours.items():
+        dense = read if isinstance(read := weight.read(), torch.Tensor) else read.arranged().dequantize()
+        assert dense.shape == weight.shape and distance(dense.flatten(), theirs[name].float().flatten()) < 0.03, name
