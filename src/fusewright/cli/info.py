@@ -1,5 +1,7 @@
 """`fusewright info`."""
 
+from typing import Any
+
 import torch
 
 from fusewright.cli import common
@@ -7,7 +9,7 @@ from fusewright.harness import environment
 from fusewright.harness.tables import Table
 from fusewright.runtime import backends, internals
 from fusewright.runtime import target as targets
-from fusewright.runtime.operator import OPERATORS
+from fusewright.runtime.operator import OPERATORS, Operator
 
 
 def describe_gpu(device: torch.device) -> str:
@@ -16,6 +18,10 @@ def describe_gpu(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
     return f"{environment.device_name(device)} ({targets.target_of(device) or 'no Triton'}, {size})"
+
+
+def _without_kernels(operator: Operator[Any], device: torch.device) -> list[str]:
+    return backends.on_cpu(operator.package) if device.type == "cpu" else ["reference"]
 
 
 def info() -> None:
@@ -32,7 +38,9 @@ def info() -> None:
     with common.user_errors():
         for name, operator in sorted(OPERATORS.items()):
             target = backends.target_for(name, device)
-            names = backends.candidates(name, operator.package, target) if target else ["reference"]
+            names = (
+                backends.candidates(name, operator.package, target) if target else _without_kernels(operator, device)
+            )
             rows.append({"operator": name, "backend": ", then ".join(names)})
     common.show(Table("torch.ops.fusewright", rows))
     common.say("A call takes the first backend that supports it; fusewright.trace() shows which.")

@@ -156,6 +156,18 @@ def visible_words(ranges, first_rows):
     return _bits_from(ranges.lowest, first_rows) & ~(first | second)
 
 
+@triton.jit
+def hide_unless(scores, words, bits):
+    """-inf where `words` lacks `bits`. With `tl.where`, the conditions are packed into registers, which is slower."""
+    asm: tl.constexpr = """{
+        .reg .pred seen; .reg .b32 bit;
+        and.b32 bit, $2, $3;
+        setp.ne.b32 seen, bit, 0;
+        selp.f32 $0, $1, 0fFF800000, seen;
+    }"""
+    return tl.inline_asm_elementwise(asm, "=f,f,r,r", [scores, words, bits], tl.float32, True, 1)
+
+
 # The softmax, which works in base 2.
 @triton.jit
 def apply_cap(call, products, SPEC: tl.constexpr):
@@ -244,10 +256,17 @@ def block_at(number, heads, blocks, SIZE: tl.constexpr):
 
 # Rows of one head in global memory. Rows and columns past the end read as zeros.
 @triton.jit
-def load_rows(tensor, strides, batch, head, rows, columns, length, DIM: tl.constexpr):
+def row_pointers(tensor, strides, batch, head, rows, columns, length, DIM: tl.constexpr):
+    """Pointers into [batch, length, heads, DIM], and which of them lie inside it."""
     start = tensor + batch.to(tl.int64) * (strides[0] // 2) + head.to(tl.int64) * (strides[2] // 2)
     pointers = start + rows[:, None].to(tl.int64) * (strides[1] // 2) + columns[None, :]
-    return tl.load(pointers, (rows[:, None] < length) & (columns[None, :] < DIM), 0.0)
+    return pointers, (rows[:, None] < length) & (columns[None, :] < DIM)
+
+
+@triton.jit
+def load_rows(tensor, strides, batch, head, rows, columns, length, DIM: tl.constexpr):
+    pointers, inside = row_pointers(tensor, strides, batch, head, rows, columns, length, DIM)
+    return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What both backends choose alike: the mask's tiles, the order of the work, and copies of KV heads."""
+"""What all backends choose alike: the mask's tiles, the order of the work, and copies of KV heads."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ MAX_MASKED_TOKENS = (2**15 - 1) * TILE  # a list numbers its tiles in int16
 MAX_DIM = 256
 MAX_COPIED_BYTES = 128 * 2**20
 MIN_SPLIT_ROWS = 2048  # of a KV head's queries; with fewer, copying that head costs more than idling
-SECTION_BYTES = 24 * 2**20  # what the heads that are in progress together may stream: half of an H100's L2
+SECTION_SHARE = 0.48  # of L2, for what the heads that are in progress together stream
 
 
 class Shape(NamedTuple):
@@ -52,8 +52,9 @@ def kv_copies(shape: Shape, target: Target) -> int:
     return next((copies for copies in possible if count * copies >= 2 * target.num_sms), possible[-1])
 
 
-def section(shape: Shape, keeps_keys: bool, sums_dq: bool = False) -> int:
+def section(shape: Shape, target: Target, keeps_keys: bool, sums_dq: bool = False) -> int:
     """How many KV heads are in progress together, so that what they stream stays in L2."""
     row_bytes = 2 * (shape.dim + shape.value_dim) + 4 * shape.dim * sums_dq
     streamed_rows = shape.heads // shape.kv_heads * shape.queries if keeps_keys else shape.keys
-    return max(1, min(SECTION_BYTES // (streamed_rows * row_bytes), shape.batch * shape.kv_heads))
+    fit = round(SECTION_SHARE * target.l2_bytes) // (streamed_rows * row_bytes)
+    return max(1, min(fit, shape.batch * shape.kv_heads))

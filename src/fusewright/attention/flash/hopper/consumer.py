@@ -100,23 +100,11 @@ def delay_wait(pipeline, turn, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def hide_unless(scores, words, bits):
-    """-inf where `words` lacks `bits`. With `gl.where`, the conditions are packed into registers, which is slower."""
-    asm: gl.constexpr = """{
-        .reg .pred seen; .reg .b32 bit;
-        and.b32 bit, $2, $3;
-        setp.ne.b32 seen, bit, 0;
-        selp.f32 $0, $1, 0fFF800000, seen;
-    }"""
-    return gl.inline_asm_elementwise(asm, "=f,f,r,r", [scores, words, bits], gl.float32, True, 1)
-
-
-@gluon.jit
 def hide_from_rows(scores, words):
     """`scores` is [64 queries, keys], and `words` [2, keys]."""
     split = scores.reshape([64 // WORD, WORD, scores.shape[1]])
     bits = 1 << gl.arange(0, WORD, gl.SliceLayout(0, gl.SliceLayout(2, split.type.layout)))
-    masked = hide_unless(split, words.load(gl.SliceLayout(1, split.type.layout))[:, None, :], bits[None, :, None])
+    masked = common.hide_unless(split, words.load(gl.SliceLayout(1, split.type.layout))[:, None, :], bits[None, :, None])
     return gl.convert_layout(masked.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 
@@ -127,7 +115,7 @@ def hide_from_columns(scores, words):
     places = gl.arange(0, WORD, gl.SliceLayout(0, gl.SliceLayout(1, split.type.layout)))[None, None, :]
     # Bits 1 and 2 of a place come from the lane. Shifting by those first leaves constants to test against.
     shifted = words.permute((1, 0)).load(gl.SliceLayout(2, split.type.layout))[:, :, None] >> (places & 6)
-    masked = hide_unless(split, shifted, 1 << (places & ~6)).reshape(scores.shape)
+    masked = common.hide_unless(split, shifted, 1 << (places & ~6)).reshape(scores.shape)
     return gl.convert_layout(masked, scores.type.layout, assert_trivial=True)
 
 

@@ -75,7 +75,7 @@ def _launch(
         blocks = shared.blocks(shape.keys) * shared.TILE // tiling.block_n
     else:
         blocks = ceil_div(shape.keys, tiling.block_n)
-    section = config.stored_heads or shared.section(shape, keeps_keys, tiling.kernel == "fused")
+    section = config.stored_heads or shared.section(shape, plan.target, keeps_keys, tiling.kernel == "fused")
     sizes = steps.sizes(keeps_keys, first_head, head_count, blocks, section)
     spec = Spec._make((*steps.spec, keeps_keys, REGISTERS, *tiling))
     plan.launch(

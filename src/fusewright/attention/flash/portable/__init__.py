@@ -40,7 +40,7 @@ def build(plan: Plan, call: Call, config: Config) -> None:
         else:
             body = backward.attention_dq_portable if shape.backward else forward.attention_forward_portable
             blocks = shared.blocks(shape.queries, tiling.block_m)
-        section = shared.section(shape, tiling.keeps_keys)
+        section = shared.section(shape, plan.target, tiling.keeps_keys)
         sizes = steps.sizes(tiling.keeps_keys, 0, shape.batch * shape.kv_heads, blocks, section)
         steps.launch(body, tiling, sizes.head_count * blocks, tensors, sizes)
     steps.finish(tensors)
