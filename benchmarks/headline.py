@@ -48,6 +48,7 @@ ROWS = [
     Row("Linear, 4 bits", "moe", "matmul bf16"),
     Row("Attention, forward", "attention", "cuDNN", "^(?!host/).*forward"),
     Row("Attention, backward", "attention", "cuDNN", "backward"),
+    Row("Attention, forward and backward", "attention", "SDPA flash"),
     Row("Attention under masks, forward and backward", "attention", "FlexAttention"),
     Row("Triangle update, bf16, 128 channels", "trimul", "cuEquivariance", "^(bf16|incoming|lengths)/"),
     Row("Triangle update, bf16, other widths", "trimul", "cuEquivariance", "^widths/"),
@@ -90,9 +91,9 @@ class Line(NamedTuple):
 
 def _comparisons(folder: Path) -> Iterator[tuple[str, str, str, float]]:
     """Each is a file, a peer, a case, and the peer's time over ours."""
-    for family in FAMILIES:
-        for case in results.load(folder / f"{family}.json").right():
-            yield from ((family, peer, case.name, speedup) for peer, speedup in case.speedups.items())
+    for file in *FAMILIES, *["attention_decode"] * speed_tables.exists(folder, "attention_decode"):
+        for case in results.load(folder / f"{file}.json").right():
+            yield from ((file, peer, case.name, speedup) for peer, speedup in case.speedups.items())
     for case in read(folder, "vllm")["cases"]:
         yield "vllm", "vLLM", case["name"], case["vllm_ms"] / case["ours_ms"]
     training = read(folder, "packed_training")
@@ -145,12 +146,8 @@ def headlines(folder: Path) -> str:
 
 
 def summary(folder: Path) -> str:
-    rows = []
-    for line in lines(folder):
-        worst = min(line.speedups, key=line.speedups.__getitem__)
-        ratios = map(ratio, (line.mean, max(line.speedups.values()), line.speedups[worst]))
-        rows.append([line.label, line.peer, str(len(line.speedups)), *ratios, f"`{worst}`"])
-    return table(["What", "Peer", "Cases", "Geometric mean", "Best", "Worst", "The worst case"], rows, 2)
+    rows = [[line.label, line.peer, *speed_tables.spread(line.speedups)] for line in lines(folder)]
+    return table(["What", "Peer", *speed_tables.SPREAD], rows, 2)
 
 
 # For each page, what fills each of its marked sections.
@@ -159,6 +156,9 @@ PAGES: dict[str, dict[str, Callable[[Path], str]]] = {
     "docs/speed.md": {
         "summary": summary,
         **{name: functools.partial(speed_tables.family, name) for name in FAMILIES},
+        "attention_decode": functools.partial(speed_tables.family, "attention", file="attention_decode"),
+        "other gpus": speed_tables.other_gpus,
+        **{file: functools.partial(speed_tables.own_tables, file) for file in ("cpu", "models", "prefill", "serving")},
         "host time": speed_tables.host_time,
         "first call": speed_tables.first_call,
         "scaling": speed_tables.scaling,

@@ -1,7 +1,9 @@
 """The tables of docs/speed.md that give each case. Each function takes the folder of results, and returns Markdown."""
 
+import itertools
 import json
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,9 +20,29 @@ PEER_LABELS = {
     "flex_attention": "FlexAttention",
     "stock": "transformers",
 }
+# Files of `fusewright bench`, with the family and the title of each. Each may have others of `POSED`.
+BENCH_FILES = {
+    "mla": ("mla", "MLA decode"),
+    "moe": ("moe", "Expert layers"),
+    "attention": ("attention", "Attention"),
+    "attention_decode": ("attention", "Decode attention"),
+    "trimul": ("trimul", "Triangle multiplication"),
+}
+POSED = {"_sm86": "sm_86", "_sm80": "sm_80"}  # a file whose name ends so is of that GPU's instructions on a later one
+# Files that hold their own tables: {"tables": [{"title": ..., "rows": [{column: value}]}]}.
+TABLE_FILES = "marlin", "cpu", "models", "prefill", "serving"
 # The script that writes each file that is not a family's. vllm.json has none.
 SCRIPTS = "host_time", "first_call", "scaling", "generation", "packed_training", "protein_trunk", "patched_paths"
-SOURCES = *FAMILIES, *SCRIPTS, "vllm"
+SOURCES = (
+    *FAMILIES,
+    "attention_decode",
+    *(file + ending for ending in POSED for file in (*BENCH_FILES, "generation")),
+    *SCRIPTS,
+    "vllm",
+    *TABLE_FILES,
+)
+SPREAD = "Cases", "Geometric mean", "Best", "Worst", "The worst case"
+NOT_RECORDED = "Not recorded yet."
 
 
 class Grid(NamedTuple):
@@ -51,6 +73,8 @@ GRIDS = {
         Grid("Full and causal, by head dim", r"(?P<row>(for|back)ward/.*|deterministic/.*)/(?P<column>\w+)", True),
         Grid("Forward and backward under each mask, by head dim", r"masks/(?P<column>\d+)/(?P<row>.*)", True),
         Grid("Other lengths and GQA", r"(?P<row>\d+k|grouped|one-kv-head)/(?P<column>.*)", True),
+        Grid("`attention.decode`, by batch × length", r"decode/(?P<column>bf16|between)/(?P<row>\d+x\d+)"),
+        Grid("`attention.decode` with other options", r"decode/(?P<row>.*)/(?P<column>\d+x\d+)"),
     ],
     "trimul": [Grid("Forward, by N", r"(?P<column>bf16|autocast)/(?P<row>\d+)")],
 }
@@ -58,6 +82,10 @@ GRIDS = {
 
 def read(folder: Path, file: str) -> Any:
     return json.loads((folder / f"{file}.json").read_text(encoding="utf-8"))
+
+
+def exists(folder: Path, file: str) -> bool:
+    return (folder / f"{file}.json").exists()
 
 
 def number(value: float) -> str:
@@ -129,11 +157,13 @@ def _is_host(case: Measurement) -> bool:
     return case.name.startswith("host/")
 
 
-def family(name: str, folder: Path) -> str:
-    """Every case but those of host time."""
+def family(name: str, folder: Path, file: str | None = None) -> str:
+    """Every case but those of host time. `file` is the family's own by default."""
+    if not exists(folder, file := file or name):
+        return NOT_RECORDED
     placed: dict[Grid, dict[tuple[str, str], Measurement]] = {grid: {} for grid in GRIDS.get(name, [])}
     others = []
-    for case in results.load(folder / f"{name}.json").measurements:
+    for case in results.load(folder / f"{file}.json").measurements:
         if _is_host(case):
             continue
         for grid, cells in placed.items():
@@ -146,9 +176,64 @@ def family(name: str, folder: Path) -> str:
     return "\n\n".join([*grids, _list(others)] if others else grids)
 
 
+def _posed_files(folder: Path) -> list[tuple[str, str, str]]:
+    """Each is a file, its family and its title."""
+    return [
+        (file + ending, name, f"{title} as {gpu}")
+        for file, (name, title) in BENCH_FILES.items()
+        for ending, gpu in POSED.items()
+        if exists(folder, file + ending)
+    ]
+
+
+def spread(speedups: dict[str, float]) -> list[str]:
+    """The cells under `SPREAD`, from speed-ups by case."""
+    worst, values = min(speedups, key=speedups.__getitem__), speedups.values()
+    ratios = map(ratio, (statistics.geometric_mean(values), max(values), min(values)))
+    return [str(len(speedups)), *ratios, f"`{worst}`"]
+
+
+def other_gpus(folder: Path) -> str:
+    """A summary with every peer, and then every case."""
+    rows, parts = [], []
+    for file, name, title in _posed_files(folder):
+        cases = [case for case in results.load(folder / f"{file}.json").right() if not _is_host(case)]
+        for peer in _peers(cases):
+            speedups = {case.name: case.speedups[peer] for case in cases if peer in case.speedups}
+            rows.append([title, PEER_LABELS.get(peer, peer), *spread(speedups)])
+        parts += [f"### {title}", family(name, folder, file)]
+    for ending, gpu in POSED.items():
+        if exists(folder, f"generation{ending}"):
+            parts += [f"### A model's decode step as {gpu}", generation(folder, f"generation{ending}")]
+    if exists(folder, "marlin"):
+        parts += ["### Expert layers against Marlin", own_tables("marlin", folder)]
+    return "\n\n".join([table(["What", "Peer", *SPREAD], rows, 2)] * bool(rows) + parts) or NOT_RECORDED
+
+
+def _cell(column: str, value: object) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, int | float) and column.startswith(("Speed-up", "Over ")):
+        return ratio(value)
+    if isinstance(value, float):
+        return number(value) if abs(value) >= 0.1 else f"{value:.2g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def own_tables(file: str, folder: Path) -> str:
+    """Those of one of `TABLE_FILES`."""
+    parts = []
+    for each in read(folder, file)["tables"] if exists(folder, file) else []:
+        columns = list(dict.fromkeys(column for row in each["rows"] for column in row))
+        leading = itertools.takewhile(lambda c, rows=each["rows"]: isinstance(rows[0].get(c), str), columns)
+        rows = ([_cell(column, row.get(column)) for column in columns] for row in each["rows"])
+        parts += [each["title"], table(columns, rows, max(1, len(list(leading))))]
+    return "\n\n".join(parts) or NOT_RECORDED
+
+
 def host_times(folder: Path) -> dict[str, float]:
     """Microseconds by row, one of which is "SDPA". There are none without the file."""
-    return read(folder, "host_time")["microseconds"] if (folder / "host_time.json").exists() else {}
+    return read(folder, "host_time")["microseconds"] if exists(folder, "host_time") else {}
 
 
 def host_time(folder: Path) -> str:
@@ -208,8 +293,8 @@ def vllm(folder: Path) -> str:
     return table(["Case", "vLLM's best setting", "`models.generate`, ms", "vLLM, ms", "Speed-up"], rows, 2)
 
 
-def generation(folder: Path) -> str:
-    cases, contenders = read(folder, "generation")["rows"], ["ours", "stock", "compiled", "graphed", "compiled-layers"]
+def generation(folder: Path, file: str = "generation") -> str:
+    cases, contenders = read(folder, file)["rows"], ["ours", "stock", "compiled", "graphed", "compiled-layers"]
     timed = [name for name in contenders if any("milliseconds" in case.get(name, {}) for case in cases.values())]
 
     def cell(step: dict[str, float]) -> str:
@@ -272,7 +357,7 @@ def patched_paths(folder: Path) -> str:
 def sources(folder: Path) -> str:
     rows = []
     for name in SOURCES:
-        if (folder / f"{name}.json").exists():
+        if exists(folder, name):
             document = read(folder, name)
             versions = (f"{package} {version}" for package, version in document["versions"].items())
             shown = ", ".join(each for each in versions if not each.startswith(("python ", "fusewright ")))

@@ -89,6 +89,30 @@ def test_a_run_without_peers_shows_our_times_and_its_own_commit(root):
     assert "FlashInfer" not in section(root, "mla") + section(root, "summary") + section(root, "headlines", "README.md")
 
 
+def test_another_gpus_instructions_are_shown_apart_with_their_losses(root):
+    for path in (root / headline.RESULTS).glob("*_sm8?.json"):
+        path.unlink()
+    case = add_peer(root, "a rival", 0.5)
+    (root / headline.RESULTS / "rope.json").rename(root / headline.RESULTS / "moe_sm86.json")
+    text = section(root, "other gpus")
+    assert f"| Expert layers as sm_86 | a rival | 1 | **0.50×** | **0.50×** | **0.50×** | `{case}` |" in text
+    assert "### Expert layers as sm_86" in text and "as sm_80" not in text
+
+
+def test_a_file_may_hold_its_own_tables(root):
+    rows = [{"Model": "Tiny", "Tokens": 4096, "ms": 12.345, "Speed-up": 0.9}, {"Model": "Other", "ms": None}]
+    with editing(root, "cpu") as document:
+        document["tables"] = [{"title": "A step.", "rows": rows}]
+    assert section(root, "cpu").splitlines() == [
+        "A step.",
+        "",
+        "| Model | Tokens | ms | Speed-up |",
+        "|---|---:|---:|---:|",
+        "| Tiny | 4,096 | 12.3 | **0.90×** |",
+        "| Other | – | – | – |",
+    ]
+
+
 def test_host_time_is_a_multiple_of_sdpas(root):
     with editing(root, "host_time") as document:
         document.update(device="A GPU", versions={}, commit=None, microseconds={"SDPA": 20, "Quick": 10, "Slow": 50})

@@ -1,4 +1,4 @@
-"""cuDNN and FlexAttention, which come with PyTorch."""
+"""cuDNN, SDPA's flash backend and FlexAttention, which come with PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +13,7 @@ from fusewright.harness.benchmarking import fastest
 from fusewright.harness.cases import Contender, Peer
 from fusewright.harness.families.attention.problems import Problem
 from fusewright.harness.inputs import BulkInputs
+from fusewright.runtime.target import target_of
 
 MAX_FLEX_TOKENS = 32_768  # its block mask is made from a dense one
 # By head dim: the forward tiles that max-autotune picks on an H100. For the backward it picks the defaults.
@@ -32,6 +33,17 @@ def _cudnn(problem: Problem) -> Contender:
     out, lse, *lengths, seed, offset, _ = forward()
     arguments = d_out, q, k, v, out, lse, seed, offset, None, *lengths, 0.0, problem.causal
     return problem.contender(lambda: _swapped(*torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*arguments)))
+
+
+def _flash(problem: Problem) -> Contender:
+    """FlashAttention-2, which uses Ampere's instructions on every GPU."""
+    q, k, v, d_out = _swapped(problem.q, problem.k, problem.v, problem.d_out)
+    forward = partial(torch.ops.aten._scaled_dot_product_flash_attention, q, k, v, 0.0, problem.causal)
+    if problem.direction == "forward":
+        return problem.contender(lambda: _swapped(forward()[0]))
+    out, lse, *lengths, seed, offset, _ = forward()
+    arguments = d_out, q, k, v, out, lse, *lengths, 0.0, problem.causal, seed, offset
+    return problem.contender(lambda: _swapped(*torch.ops.aten._scaled_dot_product_flash_attention_backward(*arguments)))
 
 
 def _compiled_flex(inputs: BulkInputs) -> Callable[..., Any]:
@@ -76,7 +88,11 @@ def _flex(problem: Problem, mask: IntervalMask, inputs: BulkInputs) -> Contender
 
 def peers(problem: Problem, inputs: BulkInputs) -> list[Peer]:
     if problem.mask is None and problem.direction != "both":
-        return [Peer("cuDNN", "torch", partial(_cudnn, problem))]
+        flash = [Peer("SDPA flash", "torch", partial(_flash, problem))] * (problem.q.shape[3] == problem.v.shape[3])
+        target = target_of(inputs.device)
+        if target and target.real_arch:  # cuDNN would use the newer GPU's instructions
+            return flash
+        return [Peer("cuDNN", "torch", partial(_cudnn, problem)), *flash]
     if problem.mask is not None and problem.direction == "both" and problem.mask.seqlen_q <= MAX_FLEX_TOKENS:
         return [Peer("FlexAttention", "torch", partial(_flex, problem, problem.mask, inputs))]
     return []
