@@ -58,7 +58,8 @@ def test_small_weights_beside_an_outlier_stay_accurate(format, dtype):
     weight, values = from_parts(codes, scales.to(kind), (scales * torch.randn_like(scales) / 8).to(kind), bits)
     x = torch.stack([torch.randn(256), torch.rand(256) + 4, torch.eye(256)[5] * 300 + torch.randn(256)]).to(dtype)
     x[:, ::group_size] = 0
-    assert_close(served(moe.linear, x, weight), x.double() @ values.T)
+    for rows in x, x.repeat(60, 1):
+        assert_close(served(moe.linear, rows, weight), rows.double() @ values.T)
 
 
 @pytest.mark.parametrize("scale", [-1e-7, 0.0, 1e-30, -3.0])
@@ -73,12 +74,13 @@ def test_odd_scales(bits, scale):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("tokens", [1, 9, 200])
 @pytest.mark.parametrize("format", [Format(3), Format(4), Format(4, 32, FP16), Format(6)], ids=str)
 def test_expert_layers(make_layer, inputs, format, tokens, dtype):
     layer = make_layer(experts=5, hidden=192, inner=64, format=format)
     (gate, up, down), (x, ids, weights) = layer.matrices, layer.batch(tokens, 4, dtype)
-    layer.assert_right(served(moe.experts, x, gate, up, down, ids, weights), x, ids, weights)
+    for ids[0] in ids[0].clone(), torch.tensor([4, 0, 3, 1]):
+        layer.assert_right(served(moe.experts, x, gate, up, down, ids, weights), x, ids, weights)
 
     ids[0, 1], weights[0, 1], expert_map = 6, torch.nan, torch.tensor([4, -1, 0, 2, 1, 3])
     biases, slots = [inputs.normal(5, size) for size in (64, 64, 192)], reference.slots_of(ids, expert_map, 5)
@@ -115,16 +117,16 @@ def test_views_and_results_that_are_written_to(inputs):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_operands_past_the_kernels_offsets_go_in_pieces(monkeypatch, inputs, bits):
-    weight, x = random_weight(inputs, Format(bits), 200, 64), inputs.normal(300, 64, dtype=BF16)
+    weight, x = random_weight(inputs, Format(bits), 200, 128), inputs.normal(70, 128, dtype=BF16)
     whole, kernel, sizes = moe.linear(x[None], weight)[0], internals.int4_kernel(), []
 
     def multiply(x, codes, *rest):
         sizes.extend([x.numel(), 2 * codes.numel(), len(x) * len(codes)])
         return kernel.multiply(x, codes, *rest)
 
-    monkeypatch.setattr(cpu, "MAX_ELEMENTS", 8192)
+    monkeypatch.setattr(cpu, "MAX_ELEMENTS", 16_384)
     monkeypatch.setattr(internals, "int4_kernel", lambda: kernel._replace(multiply=multiply))
-    assert torch.equal(moe.linear(x, weight), whole) and max(sizes) == 8192
+    assert torch.equal(moe.linear(x, weight), whole) and max(sizes) == 16_384
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

@@ -83,11 +83,13 @@ class _Fit(NamedTuple):
 class _Fitter:
     """Judges and improves factors for groups [..., size]. Its time goes in passes over them, so it makes few."""
 
-    def __init__(self, groups: Tensor, top: int, dtype: torch.dtype) -> None:
-        self._groups, self._top, self._dtype, self._size = groups, top, dtype, groups.shape[-1]
-        self._mean = groups.mean(-1, keepdim=True)
-        self._misses, self._codes = groups - self._mean, torch.empty_like(groups)
-        self._spread = self._misses.norm(dim=-1, keepdim=True)
+    def __init__(self, groups: Tensor, top: int) -> None:
+        self._top, self._dtype, self._size = top, groups.dtype, groups.shape[-1]
+        # In one allocation, which malloc keeps for the next call. It would hand three smaller ones back to the system.
+        self._groups, self._misses, self._codes = groups.new_empty((3, *groups.shape), dtype=torch.float32)
+        self._mean = self._groups.copy_(groups).mean(-1, keepdim=True)
+        self._spread = torch.sub(self._groups, self._mean, out=self._misses).norm(dim=-1, keepdim=True)
+        self.low, self.high = self._groups.amin(-1, keepdim=True), self._groups.amax(-1, keepdim=True)
 
     def _stored(self, factor: Tensor) -> Tensor:
         most = torch.finfo(self._dtype).max
@@ -131,13 +133,13 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     Each group takes the factors with the least squared error among MLX's own, those that span its range, and
     least-squares fits. All are judged as they will be stored, so no group comes out worse than MLX makes it.
     """
-    groups, top = values.detach().float().contiguous().unflatten(-1, (-1, group_size)), 2**bits - 1
-    fitter, low, high = _Fitter(groups, top, values.dtype), groups.amin(-1, True), groups.amax(-1, True)
-    starts = [_whole_range(low, high, top)]
+    top = 2**bits - 1
+    fitter = _Fitter(values.detach().unflatten(-1, (-1, group_size)), top)
+    starts = [_whole_range(fitter.low, fitter.high, top)]
     if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
         starts.append(fitter.split_at_mean())
 
-    best = fitter.judge(*_exact_zero(low, high, top))
+    best = fitter.judge(*_exact_zero(fitter.low, fitter.high, top))
     scales, biases = fitter.refit(best)
     for start in starts:
         fit = fitter.judge(*start)

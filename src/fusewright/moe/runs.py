@@ -25,13 +25,17 @@ class Runs:
         self._order = None if is_unmoved else torch.tensor(order, dtype=torch.int64, device="cpu")
 
     def gather(self, x: Tensor) -> Tensor:
-        """Contiguous rows [pairs in runs, K] from x [tokens, K]."""
+        """Contiguous rows [pairs in runs, K] from x [tokens, K], or just its one row if that is every run."""
+        if self._tokens == 1 and len(self.experts) == self._top_k:
+            return x.contiguous()
         if self._order is not None:
             return x.index_select(0, self._order // max(self._top_k, 1))
-        return x.contiguous() if self._top_k == 1 else torch.cat([x] * self._top_k, 1).view(-1, x.shape[1])
+        return x.repeat_interleave(self._top_k, 0)
 
     def split(self, rows: Tensor) -> Sequence[Tensor]:
-        return (rows,) if len(self.counts) == 1 else rows.split_with_sizes(self.counts)
+        if len(self.counts) == 1 or rows.shape[0] == 1:
+            return [rows] * len(self.counts)
+        return rows.split_with_sizes(self.counts)
 
     def scatter(self, rows: Tensor) -> Tensor:
         """[pairs, N] in the order of the ids, with zeros for the pairs in no run."""

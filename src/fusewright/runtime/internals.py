@@ -228,7 +228,7 @@ def int4_kernel() -> Int4Kernel | None:
 
 @functools.cache
 def cpu_attention() -> Callable[..., tuple[torch.Tensor, torch.Tensor]] | None:
-    """SDPA's kernel for a CPU, which also returns the LSE, and takes fewer KV heads. None leaves it to the reference."""
+    """SDPA's kernel for a CPU, which also returns the LSE, and takes fewer KV heads. If None, the reference serves."""
 
     def probe() -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
         attend, k = cast(Any, torch)._scaled_dot_product_flash_attention_for_cpu, torch.eye(8, device="cpu")

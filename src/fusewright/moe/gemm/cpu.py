@@ -1,6 +1,8 @@
-"""Products on PyTorch's int4 kernel, one call for each expert. `cpu_layout` describes what the kernel reads.
+"""Products on a CPU, one for each expert. `cpu_layout` describes the weights.
 
-The kernel takes bf16, adds up in fp32 and returns bf16. An fp16 row goes in as two bf16 rows whose sum is exact.
+A few rows go through PyTorch's int4 kernel, which takes bf16, adds up in fp32 and returns bf16. An fp16 row goes in as
+two bf16 rows whose sum is exact. That kernel unpacks the weights again for every four rows, so where the CPU has bf16
+instructions, many rows go through a dense GEMM instead, on one piece of the matrix at a time.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.moe import cpu_layout
+from fusewright.formats import affine
+from fusewright.moe import cpu_layout, layout
 from fusewright.moe.gemm import reference
 from fusewright.moe.gemm.api import Call, LinearCall, Matrix, MlpCall
 from fusewright.moe.runs import Runs
 from fusewright.runtime import internals
 
-MAX_ELEMENTS = 2**31 - 1  # in each of the kernel's operands, since its offsets have 32 bits
+MAX_ELEMENTS = 2**31 - 1  # in each of the int4 kernel's operands, since its offsets have 32 bits
+MIN_DENSE_ROWS = 160  # for each expert
 
 
 def unsupported(call: Call) -> str | None:
@@ -40,7 +44,7 @@ def _in_pieces(x: Tensor, codes: Tensor, group_size: int, factors: Tensor) -> Te
     return out
 
 
-class _Product:
+class _Int4Product:
     """Rows times matrices of one shape and format. It holds no tensor."""
 
     def __init__(self, matrix: Matrix, rows: int, columns: int, most_rows: int) -> None:
@@ -48,8 +52,8 @@ class _Product:
         depth, kernel = matrix.codes.shape[2], internals.int4_kernel()
         assert kernel is not None
         self._rows, self._group_size = rows, columns // groups
-        self._is_wide, self._is_padded, self._is_bf16 = depth > columns, padded > rows, slabs == 1
-        self._is_corrected = slabs > 1 and not self._is_wide
+        self._is_wide, self._is_padded = depth > columns, padded > rows
+        self._is_corrected, self._is_bf16 = slabs > 1 and not self._is_wide, matrix.factors.dtype == torch.bfloat16
         self._is_contiguous = matrix.codes.is_contiguous() and matrix.factors.is_contiguous()
         self._codes = (padded, depth // 2), (depth // 2, 1)  # the shape and strides of one expert's
         self._factors = (depth // self._group_size, padded, 2), (2 * padded, 2, 1)
@@ -58,7 +62,7 @@ class _Product:
         self._multiply = kernel.multiply if fits else _in_pieces
 
     def __call__(self, x: Tensor, matrix: Matrix, runs: Runs | None = None) -> Tensor:
-        """Contiguous x [rows, K], in runs or all for one matrix, to [rows, N] in bf16 or fp32."""
+        """Contiguous x [rows, K], as `runs` gathers it or all for one matrix, to [rows, N] in bf16 or fp32."""
         codes, factors, bias = matrix
         if not self._is_contiguous:
             codes, factors = codes.contiguous(), factors.contiguous()
@@ -67,51 +71,78 @@ class _Product:
         if x.dtype == torch.bfloat16:
             out = self._times(x, codes, factors, runs)
         else:
-            out = self._times_in_halves(x, codes, factors, runs)
+            halves = torch.stack([high := x.bfloat16(), (x.float() - high).bfloat16()], 1)
+            out = self._times(halves, codes, factors, runs).unflatten(0, (-1, 2)).sum(1, dtype=torch.float32)
         if self._is_corrected:
             out = self._corrected(out, x, factors, runs)
         if self._is_padded:
             out = out[:, : self._rows].clone(memory_format=torch.contiguous_format)
-        if bias is None:
-            return out
-        if runs is not None:
-            bias = bias[[e for e, count in zip(runs.experts, runs.counts, strict=True) for _ in range(count)]]
-        return out.float().add_(bias)
+        return out if bias is None else _biased(out, bias, runs)
 
     def _times(self, x: Tensor, codes: Tensor, factors: Tensor, runs: Runs | None) -> Tensor:
         """x is [rows, K], or [rows, 2, K] for two rows in the place of each."""
         if self._is_wide:
             x = torch.cat([x, x], -1)
-        multiply, group_size, (codes_stride, factors_stride) = self._multiply, self._group_size, self._strides
+        multiply, group_size, is_flat = self._multiply, self._group_size, x.dim() == 2
         if runs is None:
-            rows = x if x.dim() == 2 else x.flatten(0, 1)
+            rows = x if is_flat else x.flatten(0, 1)
             return multiply(rows, codes.as_strided(*self._codes), group_size, factors.as_strided(*self._factors))
         first_code, first_factor = codes.storage_offset(), factors.storage_offset()
         parts = [
             multiply(
-                rows if x.dim() == 2 else rows.flatten(0, 1),
-                codes.as_strided(*self._codes, first_code + expert * codes_stride),
+                rows if is_flat else rows.flatten(0, 1),
+                codes.as_strided(*self._codes, first_code + expert * self._strides[0]),
                 group_size,
-                factors.as_strided(*self._factors, first_factor + expert * factors_stride),
+                factors.as_strided(*self._factors, first_factor + expert * self._strides[1]),
             )
             for expert, rows in zip(runs.experts, runs.split(x), strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _times_in_halves(self, x: Tensor, codes: Tensor, factors: Tensor, runs: Runs | None) -> Tensor:
-        high = x.bfloat16()
-        halves = torch.stack([high, (x.float() - high).bfloat16()], 1)
-        return self._times(halves, codes, factors, runs).unflatten(0, (-1, 2)).sum(1, dtype=torch.float32)
-
     def _corrected(self, out: Tensor, x: Tensor, factors: Tensor, runs: Runs | None) -> Tensor:
         """Adds each group's sum of x times what rounding took from its zero. In place, which autocast leaves alone."""
-        sums = x.unflatten(1, (-1, self._group_size)).sum(2, dtype=torch.float32)
-        out, lost = out.float(), factors.view(torch.float32)[:, 1, :, :, 0]
+        sums = x.float().view(x.shape[0], -1, self._group_size).sum(2)
+        out, lost = out.float(), factors.view(torch.float32).select(1, 1).squeeze(3)
         if runs is None:
             return out.addmm_(sums, lost[0])
+        if out.shape[0] == len(runs.experts):
+            chosen = lost.index_select(0, torch.tensor(runs.experts, device="cpu"))
+            out.unsqueeze(1).baddbmm_(sums.unsqueeze(1).expand(out.shape[0], -1, -1), chosen)
+            return out
         for expert, rows, some_sums in zip(runs.experts, runs.split(out), runs.split(sums), strict=True):
             rows.addmm_(some_sums, lost[expert])
         return out
+
+
+class _DenseProduct:
+    """The same for many rows in bf16. Each weight is dequantised in fp32, and rounded once."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self._rows, self._columns = rows, columns
+
+    def __call__(self, x: Tensor, matrix: Matrix, runs: Runs | None = None) -> Tensor:
+        codes, factors, bias = matrix
+        out = x.new_empty(x.shape[0] if runs is None else sum(runs.counts), self._rows)
+        each = [(0, x, out)] if runs is None else zip(runs.experts, runs.split(x), runs.split(out), strict=True)
+        with torch.autocast("cpu", enabled=False):
+            for expert, rows, results in each:
+                for (_, some), _ in layout.chunks(1, self._rows, self._columns, 2 * codes.shape[3], x.device):
+                    plain, own = cpu_layout.read(codes, factors, slice(expert, expert + 1), some)
+                    results[:, some] = rows @ affine.decode(plain[0], *own[0].unbind(-1)).bfloat16().T
+        return out if bias is None else _biased(out, bias, runs)
+
+
+def _biased(out: Tensor, bias: Tensor, runs: Runs | None) -> Tensor:
+    if runs is not None:
+        bias = bias[[expert for expert, count in zip(runs.experts, runs.counts, strict=True) for _ in range(count)]]
+    return out.float().add_(bias)
+
+
+def _choose(matrix: Matrix, rows: int, columns: int, pairs: int, dtype: torch.dtype) -> _Int4Product | _DenseProduct:
+    is_long = dtype == torch.bfloat16 and pairs >= MIN_DENSE_ROWS * matrix.codes.shape[0]
+    if is_long and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return _DenseProduct(rows, columns)
+    return _Int4Product(matrix, rows, columns, pairs)
 
 
 def _runs(ids: Tensor, expert_map: Tensor | None, experts: int) -> Runs:
@@ -121,7 +152,7 @@ def _runs(ids: Tensor, expert_map: Tensor | None, experts: int) -> Runs:
 def _build_linear(call: LinearCall) -> Callable[[LinearCall], Sequence[Tensor]]:
     columns, dtype, is_flat = call.columns, call.dtype, call.x.dim() == 2
     count = call.x.numel() // columns if call.expert_ids is None else call.expert_ids.numel()
-    product, shape = _Product(call.matrices[0], call.rows, columns, count), (*call.x.shape[:-1], call.rows)
+    product, shape = _choose(call.matrices[0], call.rows, columns, count, call.x.dtype), (*call.x.shape[:-1], call.rows)
 
     def plain(call: LinearCall) -> Sequence[Tensor]:
         x = call.x.contiguous()
@@ -139,10 +170,9 @@ def _build_linear(call: LinearCall) -> Callable[[LinearCall], Sequence[Tensor]]:
 
 
 def _build_mlp(call: MlpCall) -> Callable[[MlpCall], Sequence[Tensor]]:
-    shapes = (call.inner, call.hidden), (call.inner, call.hidden), (call.hidden, call.inner)
-    times_gate, times_up, times_down = (
-        _Product(matrix, *shape, call.expert_ids.numel()) for matrix, shape in zip(call.matrices, shapes, strict=True)
-    )
+    (gate, up, down), pairs = call.matrices, call.expert_ids.numel()
+    times_gate, times_up = (_choose(matrix, call.inner, call.hidden, pairs, call.x.dtype) for matrix in (gate, up))
+    times_down = _choose(down, call.hidden, call.inner, pairs, torch.bfloat16)
 
     def run(call: MlpCall) -> Sequence[Tensor]:
         x, (gate, up, down) = call.x, call.matrices
