@@ -127,12 +127,30 @@ def test_bench_writes_results_that_report_shows(tmp_path, device):
     assert "1x1024" not in report
 
 
+def test_the_cpu_backend_is_checked_where_an_operator_has_one():
+    result = fusewright("check", "moe", "-k", "embedding/*", "--backend", "cpu")
+    assert result.exit_code == 0 and re.search(r"^ok +moe embedding/\S+ +cpu ", result.output, re.MULTILINE)
+    assert "none of these cases has a cpu kernel" in fusewright("check", "trimul", "--backend", "cpu").output
+
+
+@pytest.mark.gpu
+def test_results_and_digests_say_which_instructions_ran(tmp_path):
+    if torch.version.hip or torch.cuda.get_device_capability() <= (8, 0):
+        pytest.skip("needs an NVIDIA GPU after sm_80")
+    for command in [*GRADIENT, "--record"], ["bench", "rope", "--small", "-j", "1", "--json"]:
+        path = tmp_path / f"{command[0]}.json"
+        subprocess.run([sys.executable, "-m", "fusewright", *command, path, "--as", "sm_80"], check=True)
+        assert "running sm_80's instructions" in path.read_text()
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
         (["check", "nonsense"], "accepted: 'mla', 'moe', 'rope'"),
         (["check", "-k", "nonsense"], "no case matches 'nonsense'"),
         (["check", "--backend", "nonsense"], "accepted: 'hopper'"),
+        (["check", "--as", "sm_75"], "--as"),
+        (["compile", "--target", "sm_75"], "accepted: sm_80 or later"),
         (["check", "--against", "absent.json"], "absent.json"),
         (["check", "--record", "other.json"], "not a file of digests"),
         (["bench", "-k", "nonsense"], "no case matches"),

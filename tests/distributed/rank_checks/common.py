@@ -34,12 +34,12 @@ def within(errors, limit):
 
 @contextlib.contextmanager
 def served(world, operator):
-    """On an H100, the block must run the operator's Hopper kernels."""
+    """On a GPU the block must run the operator's kernels, and on an H100 its Hopper kernels."""
     with fusewright.trace() as calls:
         yield
     is_hopper = world.on_gpu and torch.cuda.get_device_capability() == (9, 0)
-    wanted = "hopper" if is_hopper else "portable" if world.on_gpu else "reference"
-    assert wanted in {call.backend for call in calls if call.operator.startswith(operator)}, calls
+    wanted = {"hopper"} if is_hopper else {"ampere", "portable"} if world.on_gpu else {"cpu", "reference"}
+    assert wanted & {call.backend for call in calls if call.operator.startswith(operator)}, calls
 
 
 def summed(tensor):
