@@ -18,6 +18,7 @@ from fusewright.harness.families.moe.checks import FORMATS
 from fusewright.harness.families.moe.trials import Layer, Product
 from fusewright.mla.append.portable import config as rows
 from fusewright.mla.decode import hopper as decode_hopper
+from fusewright.mla.decode import nvidia as decode_nvidia
 from fusewright.mla.decode import portable as decode_portable
 from fusewright.rope import config as rope
 from fusewright.runtime.target import SM_90
@@ -33,7 +34,7 @@ def test_decode(backend):
     def tilings_of(cases):
         return {(c.storage, c.latent_dim, c.rope_dim, c.tiling(SM_90, backend)) for c in cases}
 
-    kinds = itertools.product(decode_checks.STORAGE, decode_hopper.WIDTHS, range(1, 70), [torch.bfloat16, torch.half])
+    kinds = itertools.product(decode_checks.STORAGE, decode_nvidia.WIDTHS, range(1, 70), [torch.bfloat16, torch.half])
     swept = [decode_checks.Decode(s, "paged", heads, 1, *width, q_dtype=q) for s, width, heads, q in kinds]
     assert tilings_of(swept) <= tilings_of(builds("mla", decode_checks.Decode))
 

@@ -7,7 +7,7 @@ import torch
 import fusewright
 from fusewright import mla
 from fusewright.device import split_kv_config
-from fusewright.mla.decode import api, hopper, portable
+from fusewright.mla.decode import api, hopper, nvidia, portable
 from fusewright.runtime import dry_run, target
 from fusewright.runtime.plan import Tma
 
@@ -156,7 +156,7 @@ def test_forcing_hopper_where_it_cannot_serve(gpu, changes, message):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("latent", "rope"), hopper.WIDTHS)
+@pytest.mark.parametrize(("latent", "rope"), nvidia.WIDTHS)
 def test_descriptors_of_padded_rows_meet_tmas_alignment(format, latent, rope):
     pytest.importorskip("triton")
     dense, plans = mla.LatentCache.empty((4, 64, latent + rope), format, latent_dim=latent), []

@@ -12,7 +12,7 @@ from fusewright.harness.accuracy import Expected, absolute_error
 from fusewright.harness.cases import CheckCase, Trial, backends_on
 from fusewright.harness.inputs import Inputs
 from fusewright.harness.layouts import UNALIGNED, laid_out
-from fusewright.mla.decode import api, hopper, portable
+from fusewright.mla.decode import api, hopper, nvidia, portable
 from fusewright.mla.decode.reference import attend
 from fusewright.runtime.target import Target
 
@@ -68,7 +68,7 @@ class Decode:
     def case(self, name: str) -> CheckCase:
         operator = "mla.decode_ragged" if self.ragged else "mla.decode"
         aligned = self.cache_layout not in UNALIGNED
-        return CheckCase(name, operator, self, tuned=aligned and (self.latent_dim, self.rope_dim) in hopper.WIDTHS)
+        return CheckCase(name, operator, self, tuned=aligned and (self.latent_dim, self.rope_dim) in nvidia.WIDTHS)
 
     @property
     def query_dtype(self) -> torch.dtype:
@@ -174,7 +174,7 @@ def configs(target: Target) -> list[CheckCase]:
     """
     cases, reached = [], set()
     is_tuned = "hopper" in backends_on(target)
-    shapes = itertools.product(STORAGE, hopper.WIDTHS, ((16, 1), (16, 2), (40, 2)))
+    shapes = itertools.product(STORAGE, nvidia.WIDTHS, ((16, 1), (16, 2), (40, 2)))
     for number, (storage, (latent_dim, rope_dim), (heads, tokens)) in enumerate(shapes):
         for place in ((number + step) % len(ADDRESSING) for step in range(len(ADDRESSING) if is_tuned else 1)):
             addressing = ADDRESSING[place]

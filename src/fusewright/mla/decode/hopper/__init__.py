@@ -5,33 +5,12 @@ from torch import Tensor
 
 from fusewright.formats import fp8
 from fusewright.mla.decode.api import Decode
-from fusewright.mla.decode.hopper.config import WIDTHS, Config, Tiling, choose
+from fusewright.mla.decode.hopper.config import Config, Tiling, choose
+from fusewright.mla.decode.nvidia import is_aligned, unsupported
 from fusewright.runtime import backends
 from fusewright.runtime.plan import Plan, Tma
-from fusewright.runtime.target import Target
 
 __all__ = ["build", "choose", "unsupported"]
-
-
-def _is_aligned(tensor: Tensor, unit: int) -> bool:
-    """Whether its rows are contiguous and start at multiples of `unit` bytes."""
-    rows = zip(tensor.shape[:-1], tensor.stride(), strict=False)
-    starts = tensor.data_ptr(), *(stride * tensor.itemsize for size, stride in rows if size > 1)
-    return tensor.stride(-1) == 1 and all(start % unit == 0 for start in starts)
-
-
-def unsupported(call: Decode, target: Target) -> str | None:
-    cache = call.cache
-    if (cache.latent_dim, cache.rope_dim) not in WIDTHS:
-        accepted = ", ".join(f"{latent}+{rope}" for latent, rope in WIDTHS)
-        return f"the cache has {cache.latent_dim}+{cache.rope_dim} columns; accepted: {accepted}"
-    if cache.data.dtype == torch.float8_e4m3fnuz:
-        return "the cache holds torch.float8_e4m3fnuz; accepted: torch.float8_e4m3fn"
-    unit = 8 if (cache.format, cache.latent_dim) == ("fp8_block", 256) else 16  # its two scales take 8 bytes
-    parts = [cache.data] if cache.rope is None or not cache.rope_dim else [cache.data, cache.rope]
-    if not all(_is_aligned(part, unit) for part in parts):
-        return f"the cache's rows must be contiguous and start at multiples of {unit} bytes"
-    return None
 
 
 def _page_rows(tensor: Tensor) -> int | None:
@@ -79,12 +58,12 @@ def build(plan: Plan, call: Decode, config: Config) -> None:
 
     tiling, is_m64 = config.tiling, config.tiling.kernel == "m64"
     body = getattr(backends.load(__name__, f"decode_{tiling.kernel}"), f"mla_decode_{tiling.kernel}")
-    combiner = backends.load(__name__, "combine")
+    combiner = backends.load("fusewright.mla.decode.nvidia", "combine")
     spec = specialize(call, plan.target, block_m=tiling.block_m, block_n=tiling.block_n, stages=tiling.stages)
     spec = spec._replace(registers=tiling.registers[1:], partial_scales=2 if is_m64 else spec.partial_scales)
     if call.q.dtype in (fp8.DTYPES if is_m64 else (torch.float8_e4m3fnuz,)):
         call = call._replace(q=plan.copy(call.q, torch.bfloat16))
-    elif not _is_aligned(call.q, 16):
+    elif not is_aligned(call.q, 16):
         call = call._replace(q=plan.copy(call.q))
     decode = dict(BODY=body, maxnreg=sum(tiling.registers) // len(tiling.registers))
     combine = dict(BODY=combiner.mla_combine, num_warps=tiling.combine_warps, maxnreg=tiling.combine_registers)

@@ -6,8 +6,6 @@ from fusewright.device.split_kv_config import Schedule, schedule
 from fusewright.mla.decode.api import Decode
 from fusewright.runtime.target import Target
 
-WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
-
 
 class Tiling(NamedTuple):
     kernel: str  # "swap_ab", "mxfp4" or "m64"

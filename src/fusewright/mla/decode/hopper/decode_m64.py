@@ -27,7 +27,8 @@ from fusewright.device.hopper import consumer_release, consumer_wait, opaque_zer
 from fusewright.device.versions import barrier, cp_async
 from fusewright.mla.decode import common
 from fusewright.mla.decode.hopper import producer
-from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
+from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.nvidia.loads import page_lanes, scan_lanes
 
 CHUNK = gl.constexpr(128)
 BY_LANE = gl.constexpr(hopper.row_owner_layout(4, 1))  # one number for each of the four threads that share a row

@@ -29,7 +29,9 @@ from fusewright.mla.decode import common
 from fusewright.mla.decode.hopper import decode_swap_ab as swap_ab
 from fusewright.mla.decode.hopper import producer
 from fusewright.mla.decode.hopper.decode_swap_ab import CHUNK, ROW_LAYOUT, SCORES_LAYOUT, SLOTS
-from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
+from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.nvidia import unpack
+from fusewright.mla.decode.nvidia.loads import load_scales, page_lanes, scan_lanes
 
 GROWTH = gl.constexpr(2.0**31)
 BIAS = gl.constexpr(126 - 31)  # from a scale's byte to the exponent field of its factor
@@ -86,14 +88,7 @@ def _scale_rows(call, segment, step, SPEC: gl.constexpr):
 
 @gluon.jit
 def _load_scales(call, rows, live, FIRST: gl.constexpr, BLOCKS: gl.constexpr):
-    """Byte by byte, since scales have no alignment. `gl.load` would spend twice the instructions, on zero-extension."""
-    layout: gl.constexpr = gl.BlockedLayout([1, BLOCKS], [32, 1], [2, 1], [1, 0])
-    rows = gl.convert_layout(rows, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
-    live = gl.convert_layout(live, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
-    blocks = FIRST + gl.arange(0, BLOCKS, gl.SliceLayout(0, layout))[None, :]
-    asm: gl.constexpr = "{ .reg .pred live; setp.ne.b32 live, $2, 0; mov.b32 $0, 127; @live ld.global.u8 $0, [$1]; }"
-    operands = [rows + blocks.to(gl.int64) * call.strides.scale_column, live.to(gl.int32)]
-    return gl.inline_asm_elementwise(asm, "=&r,l,r", operands, gl.uint32, False, 1)
+    return load_scales(call, rows, live, FIRST, BLOCKS, gl.BlockedLayout([1, BLOCKS], [32, 1], [2, 1], [1, 0]))
 
 
 @gluon.jit
@@ -198,20 +193,6 @@ def _load_codes(keys, BUFFER: gl.constexpr, slot):
     return codes.load(factors.type.layout), factors
 
 
-@gluon.constexpr_function
-def _spread_code(byte):
-    """Moves the signs of a byte's two codes six places further from their magnitudes, for both at once."""
-    shifts = ["shl.b32 signs, $2, 8; shl.b32 sizes, $2, 2;", "mov.b32 signs, $2; shr.u32 sizes, $2, 6;"][byte]
-    return f"""{{
-        .reg .b32 signs, sizes, both;
-        {shifts}
-        lop3.b32 both, signs, sizes, 0x88008800, 0xe4;
-        and.b32 $1, both, 0x81c081c0;
-        shl.b32 both, both, 4;
-        and.b32 $0, both, 0x81c081c0;
-    }}"""
-
-
 @gluon.jit
 def _times(left, right):
     return gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [left, right], gl.bfloat16, True, 2)
@@ -219,7 +200,7 @@ def _times(left, right):
 
 @gluon.jit
 def _dequantize(codes, factors, BYTE: gl.constexpr, EXTREME: gl.constexpr):
-    low, high = gl.inline_asm_elementwise(_spread_code(BYTE), "=r,=r,r", [codes], (gl.bfloat16, gl.bfloat16), True, 2)
+    low, high = unpack.spread_e2m1(codes, BYTE)
     if EXTREME:
         back = gl.full_like(low, 2.0**126)
         low, high, factors = _times(low, back), _times(high, back), _true_scales(factors)

@@ -23,8 +23,10 @@ from fusewright.device import hopper, softmax, split_kv
 from fusewright.device.hopper import consumer_release, consumer_wait, opaque_zero, producer_commit, tile_layout
 from fusewright.device.versions import barrier
 from fusewright.mla.decode import common
-from fusewright.mla.decode.hopper import producer, unpack
-from fusewright.mla.decode.hopper.producer import await_start, page_lanes, scan_lanes
+from fusewright.mla.decode.hopper import producer
+from fusewright.mla.decode.hopper.producer import await_start
+from fusewright.mla.decode.nvidia import unpack
+from fusewright.mla.decode.nvidia.loads import page_lanes, scan_lanes
 
 CHUNK = gl.constexpr(128)
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a row lies within one warp
@@ -99,13 +101,6 @@ def _indexed(tiles, index):
 
 
 @gluon.jit
-def _powers_above(peaks, LEAST: gl.constexpr):
-    """The exponent of a power of two above each peak, with that power's inverse."""
-    exponent = gl.minimum(gl.maximum((peaks.to(gl.int32, bitcast=True) >> 23) - 126, LEAST), 126)
-    return exponent, ((127 - exponent) << 23).to(gl.float32, bitcast=True)
-
-
-@gluon.jit
 def _load_queries(call, segment, tiles, SPEC: gl.constexpr):
     rows = gl.arange(0, SPEC.block_m, gl.SliceLayout(1, ROW_LAYOUT))
     source, real = common.query_rows(call, segment, rows), rows < split_kv.row_count(call, segment)
@@ -126,7 +121,7 @@ def _stage_queries(call, segment, tiles, SPEC: gl.constexpr):
         peaks = gl.zeros([SPEC.block_m], gl.float32, gl.SliceLayout(1, ROW_LAYOUT))
         for chunk in gl.static_range(len(tiles)):
             peaks = gl.maximum(peaks, gl.max(gl.abs(chunks[chunk].to(gl.float32)), 1))
-        _, inverse = _powers_above(peaks, -100)
+        _, inverse = unpack.powers_above(peaks, -100)
         inverse *= 32768.0
         scale = gl.convert_layout(1.0 / inverse, scale.type.layout)
         if SPEC.block_m > 16:  # too many to keep in registers, so they are loaded again
@@ -218,7 +213,7 @@ def _store_block_factors(scales, factors, slot):
     peaks = gl.abs(scales[0])
     for chunk in gl.static_range(1, len(scales)):
         peaks = gl.maximum(peaks, gl.abs(scales[chunk]))
-    exponent, inverse = _powers_above(peaks, -90)
+    exponent, inverse = unpack.powers_above(peaks, -90)
     for chunk in gl.static_range(len(scales)):
         factors[chunk].index(slot).store(scales[chunk] * inverse)
     factors[len(scales)].index(slot).store(exponent.to(gl.float32))

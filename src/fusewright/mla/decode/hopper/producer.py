@@ -14,8 +14,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from fusewright.device import hopper, split_kv
 from fusewright.device.hopper import consumer_wait, producer_commit, tile_layout
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.device.versions import cp_async, tma_load
+from fusewright.device.versions import tma_load
 from fusewright.mla.decode import common
+from fusewright.mla.decode.nvidia.loads import copy_rows, scan_lanes
 
 
 class Start(NamedTuple):
@@ -28,18 +29,6 @@ def allocate_start():
     # Used once, so never freed. A barrier that nothing waits on would share its memory with a tile, and corrupt it.
     ready = hopper.make_barriers(1, 1)
     return Start(gl.allocate_shared_memory(gl.int32, [4], hopper.plain_layout(1)), hopper.Pipeline(ready, ready))
-
-
-@gluon.jit
-def scan_lanes():
-    """Each warp holds every lane, so that a scan needs no barrier."""
-    return gl.arange(0, split_kv.SCAN, gl.BlockedLayout([split_kv.SCAN // 32], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def page_lanes(SPEC: gl.constexpr):
-    """For checking a segment's pages: each warp reads the same 32, or they divide a longer run of small ones."""
-    return gl.arange(0, 32 if SPEC.page_size >= 16 else 1024, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -86,23 +75,14 @@ def allocate_keys(call, CHUNK: gl.constexpr, READERS: gl.constexpr, SPEC: gl.con
 
 
 @gluon.jit
-def _copy_rows(tile, rows, live, SPEC: gl.constexpr):
-    # Two fp32 scales leave the rows of a 256-column "fp8_block" cache aligned to 8 bytes only.
-    ALIGNMENT: gl.constexpr = 8 if SPEC.format == "fp8_block" and SPEC.latent == 256 else 16
-    rows = gl.multiple_of(rows.to(gl.pointer_type(tile.dtype)), ALIGNMENT)
-    elements = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    cp_async(tile, rows[:, None] + elements[None, :], live[:, None])
-
-
-@gluon.jit
 def _copy_by_cp_async(call, keys, slot, pages, in_page, live, SPEC: gl.constexpr):
     latent, rope = common.key_rows(call, pages, in_page, SPEC)
     for chunk in gl.static_range(len(keys.latent)):
-        _copy_rows(keys.latent[chunk].index(slot), latent + 2 * chunk * keys.latent[0].shape[2], live, SPEC)
+        copy_rows(keys.latent[chunk].index(slot), latent + 2 * chunk * keys.latent[0].shape[2], live, SPEC)
     if SPEC.format == "fp8_block":
-        _copy_rows(keys.scales[0].index(slot), latent + SPEC.latent, live, SPEC)
+        copy_rows(keys.scales[0].index(slot), latent + SPEC.latent, live, SPEC)
     if SPEC.rope > 0:
-        _copy_rows(keys.rope[0].index(slot), rope, live, SPEC)
+        copy_rows(keys.rope[0].index(slot), rope, live, SPEC)
     hopper.producer_commit_copies(keys.pipeline, slot)
 
 

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from fusewright.device import split_kv
 from fusewright.mla.decode import common
 from fusewright.mla.decode.entry import entry_point
-from fusewright.mla.decode.hopper.producer import scan_lanes
+from fusewright.mla.decode.nvidia.loads import scan_lanes
 
 
 @gluon.constexpr_function
