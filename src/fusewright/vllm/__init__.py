@@ -1,0 +1,22 @@
+"""The plugin for vLLM, which calls `register` in each of its processes. docs/serving.md is the manual.
+
+| File | Job |
+|---|---|
+| `config.py` | Recognises a checkpoint. Only this and `versions.py` are imported for other models |
+| `loader.py` | Builds vLLM's model, and calls the rest in order |
+| `placing.py`, `cutting.py` | Find and cut out the part of each matrix that a rank holds |
+| `linear.py`, `experts.py` | The quantised layers |
+| `grouped.py`, `latent.py` | The attention backends |
+| `fusing.py` | One kernel in place of several of vLLM's, around attention and norms |
+| `warming.py` | Compiles kernels before the first request |
+| `versions.py` | All that differs between vLLM's releases |
+"""
+
+__all__: list[str] = []
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point."""
+    from fusewright.vllm import config
+
+    config.register()

@@ -1,0 +1,58 @@
+"""A checkpoint as the loader reads it: its weights by name, and its experts by layer."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright.models.checkpoints import folders, published, reading
+from fusewright.models.checkpoints.shards import CONFIG, read_json
+from fusewright.runtime import checks
+from fusewright.vllm import cutting
+from fusewright.vllm.config import is_mlx
+from fusewright.vllm.experts import Tables
+from fusewright.vllm.placing import Weight
+
+OPTIONS = dict(bits=4, group_size=64, widths=None)  # of --model-loader-extra-config, with their defaults
+TABLE = re.compile(r".*\.layers\.(\d+)\..*\.(gate|up|down)_proj\.(weight|bias)")
+
+
+class Source:
+    """
+    Attributes:
+        routing: the options of `moe.route`, or None if the model has no experts or a router of another kind.
+    """
+
+    def __init__(self, checkpoint: reading.Checkpoint) -> None:
+        weights, kind = published.weights(checkpoint), checkpoint.architecture.experts
+        self.is_tied = checkpoint.config.tie_word_embeddings
+        self.routing = kind.routing(checkpoint.config) if kind is not None and kind.routing is not None else None
+        self.weights = [Weight(each.name, each.shape, each.read) for each in weights if each.slot.experts is None]
+        self._tables: dict[int, dict[str, published.Published]] = {}
+        for each in weights:
+            if each.slot.experts is not None and (found := TABLE.fullmatch(each.name)):
+                layer, projection, part = found.groups()
+                self._tables.setdefault(int(layer), {})[projection + "_bias" * (part == "bias")] = each
+
+    @classmethod
+    def open(
+        cls, name: str, revision: str | None, dtype: torch.dtype, device: torch.device, options: Mapping[str, Any]
+    ) -> "Source":
+        """A checkpoint that is not MLX's is quantised as it is read."""
+        for option in options:
+            checks.option("a key of --model-loader-extra-config", option, tuple(OPTIONS))
+
+        def widths(folder: Path) -> reading.Widths | None:
+            if is_mlx(read_json(folder / CONFIG)) and not options:
+                return None
+            return reading.Widths(*(OPTIONS | options).values())
+
+        folder = folders.find(name, revision, vet=lambda small: reading.vet(small, widths(small), None))
+        return cls(reading.Checkpoint(folder, widths(folder), dtype, device))
+
+    def experts(self, layer: int, ids: Sequence[int]) -> Tables:
+        if layer not in self._tables:
+            raise ValueError(f"vLLM's model has experts in layer {layer}, and the checkpoint has none there")
+        return Tables(**{name: cutting.experts(each.read(), ids) for name, each in self._tables[layer].items()})
