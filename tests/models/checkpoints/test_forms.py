@@ -152,6 +152,13 @@ def test_a_model_with_such_a_setting_runs_its_own_forward(model_type, settings, 
     assert make_decoder(model, 1, 32, "native", False)[2] is not None
 
 
+@pytest.mark.parametrize(("model_type", "kind"), [("minicpm3", "longrope"), ("phi3", "su")])
+def test_long_rope_as_it_was_first_published(model_type, kind, original, edited, logits):
+    rope = {name: value for name, value in tiny_settings(model_type)["rope_scaling"].items() if name != "factor"}
+    folder = edited(original(model_type), rope_scaling=rope | dict(type=kind))
+    assert torch.equal(logits(exact(folder)), logits(exact(original(model_type))))
+
+
 @pytest.mark.parametrize("length", [12, 90], ids=["short factors", "long factors"])
 @torch.no_grad()
 def test_long_rope_takes_the_factors_that_transformers_does(length, transformers, distance):

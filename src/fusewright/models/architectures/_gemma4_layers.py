@@ -12,6 +12,8 @@ def _attention(model: Any, stock: Any, index: int, earlier: dict[str, layers.Att
     kind = model.config.layer_types[index]
     rope, size, q_norm = layers.Rope(model.model.rotary_emb, kind), window(model.config, index), Norm(stock.q_norm)
     if stock.is_kv_shared_layer:
+        if kind not in earlier:
+            raise layers.Unsupported(f"its layer {index} has no earlier layer whose cache it could read")
         return layers.Attention(stock, rope, window=size, q_norm=q_norm, shares=earlier[kind])
     k_norm, v_norm = Norm(stock.k_norm), Norm(stock.v_norm)
     earlier[kind] = layers.Attention(stock, rope, window=size, q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
@@ -33,7 +35,7 @@ def _feed_forward(layer: Any, config: Any) -> Any:
     )
 
 
-def _gate(layer: Any, config: Any) -> layers.PerLayerGate | None:
+def _gate(layer: Any) -> layers.PerLayerGate | None:
     if not layer.hidden_size_per_layer_input:
         return None
     norm = Norm(layer.post_per_layer_input_norm)
@@ -64,7 +66,7 @@ def assemble(model: Any) -> layers.Decoder:
             ffn_norm=Norm(layer.pre_feedforward_layernorm),
             ffn=_feed_forward(layer, config),
             ffn_out_norm=Norm(layer.post_feedforward_layernorm),
-            per_layer=_gate(layer, config),
+            per_layer=_gate(layer),
             output_scale=layer.layer_scalar,
         )
         for index, layer in enumerate(stock_layers(model))

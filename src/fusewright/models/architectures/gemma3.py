@@ -11,7 +11,7 @@ VISION = dict(
 TEXT = gemma3_text.ARCHITECTURE.tiny | gemma3_text.ARCHITECTURE.mlx_assumes | dict(model_type="gemma3_text")
 
 ARCHITECTURE = Architecture(
-    "Gemma 3 4B to 27B",
+    "Gemma 3",
     # mlx-lm reads the size of the vocabulary from the outer config.
     tiny=dict(text_config=TEXT, vision_config=VISION, mm_tokens_per_image=4, vocab_size=TEXT["vocab_size"]),
     read=lambda settings: text_tower(settings, "gemma3_text"),

@@ -46,7 +46,7 @@ def write(config: Any) -> Settings:
 
 
 ARCHITECTURE = Architecture(
-    "Gemma 3 270M and 1B",
+    "Gemma 3",
     tiny=TINY | OPTIONS,
     assemble=assemble,
     slides="by layer_types",

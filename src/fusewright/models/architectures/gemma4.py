@@ -12,7 +12,7 @@ VISION = dict(
 TEXT = gemma4_text.DENSE | gemma4_text.PER_LAYER | dict(model_type="gemma4_text", attention_k_eq_v=False)
 
 ARCHITECTURE = Architecture(
-    "Gemma 4, dense and MoE",
+    "Gemma 4",
     # mlx-lm reads the size of the vocabulary from the outer config.
     tiny=dict(text_config=TEXT | dict(pad_token_id=0), vision_config=VISION, vocab_size=TEXT["vocab_size"]),
     read=lambda settings: text_tower(settings, "gemma4_text"),

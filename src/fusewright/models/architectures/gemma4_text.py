@@ -33,7 +33,7 @@ def write(config: Any) -> Settings:
 
 
 ARCHITECTURE = Architecture(
-    "Gemma 4, as text only",
+    "Gemma 4",
     tiny=DENSE | PER_LAYER | SPARSE,
     assemble=assemble,
     slides="by layer_types",

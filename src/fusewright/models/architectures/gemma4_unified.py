@@ -15,7 +15,7 @@ def read(settings: Settings) -> Settings:
 
 
 ARCHITECTURE = Architecture(
-    "Gemma 4 Unified",
+    "Gemma 4",
     tiny=dict(text_config=TEXT, vision_config=VISION, vocab_size=TEXT["vocab_size"]),
     read=read,
     runs_as=("gemma4_text",),

@@ -25,7 +25,7 @@ def assemble(model: Any) -> layers.Decoder:
 
 
 ARCHITECTURE = Architecture(
-    "Ministral 3, Devstral 2",
+    "Ministral 3",
     tiny=TINY | dict(head_dim=32, sliding_window=5, rope_parameters=ROPE, tie_word_embeddings=True),
     assemble=assemble,
     slides="all",

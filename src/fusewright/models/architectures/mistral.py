@@ -11,7 +11,7 @@ def read(settings: Settings) -> Settings:
 
 
 ARCHITECTURE = Architecture(
-    "Mistral 7B, Nemo and Small 3",
+    "Mistral 7B and Nemo",
     tiny=TINY | dict(head_dim=32, sliding_window=5),
     assemble=llama.assemble,
     slides="all",

@@ -12,7 +12,7 @@ VISION = dict(
 TEXT = ministral3.ARCHITECTURE.tiny | dict(model_type="ministral3", sliding_window=None)
 
 ARCHITECTURE = Architecture(
-    "Mistral Small 3.1 and 3.2, Ministral 3",
+    "Mistral Small 3",
     tiny=dict(text_config=TEXT, vision_config=VISION, tie_word_embeddings=True),
     read=lambda settings: text_tower(settings, *TEXT_TYPES),
     runs_as=TEXT_TYPES,
