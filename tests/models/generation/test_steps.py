@@ -1,34 +1,15 @@
 """Each decoder's logits, against the model's forward on the whole sequence."""
 
-from unittest import mock
-
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+from support.graphs import replayed
 
 import fusewright
 from fusewright import models
 from fusewright.harness import accuracy
-from fusewright.models.generation import replay
 from fusewright.models.generation.decoders import make_decoder
-from fusewright.runtime import checks
 
 STEPS = 3
-
-
-def recorded(step):
-    """A graph's stand-in on the CPU: it repeats the second call's operators, and refuses any that read a value."""
-    calls = []
-
-    def capture():
-        with mock.patch.object(checks, "indices_wanted", return_value=False):  # as during a GPU's capture
-            return make_fx(step)()
-
-    def advance():
-        calls.append(step() if not calls else capture() if len(calls) == 1 else calls[1]())
-        assert len(calls) != 2 or "lift_fresh" not in calls[1].code  # a tensor from the host
-
-    return advance
 
 
 @pytest.fixture
@@ -46,7 +27,7 @@ def gap(prompts, own_logits, device):
         def step():
             logits.copy_(decoder.step(tokens))
 
-        advance = step if not replays else replay.Replayed(step, device) if device.type == "cuda" else recorded(step)
+        advance = replayed(step, device) if replays else step
         for column in following.T:
             tokens.copy_(column)
             advance()

@@ -42,12 +42,29 @@ def _add_rms(inputs: Inputs, tokens: int = 3) -> Trial:
     return Trial(call, expect)
 
 
+def _add_rms_twice(inputs: Inputs, tokens: int = 3) -> Trial:
+    """The update has a norm of its own, both norms multiply by 1 + w, and the sum is scaled."""
+    residual, update = (inputs.with_outliers(tokens, 320, dtype=HALF) for _ in range(2))
+    first, second, scale = (inputs.normal(size, dtype=HALF) for size in (320, 320, 1))
+
+    def call() -> dict[str, torch.Tensor]:
+        total, out = add_rms.add_rms(residual, update, None, second, 1e-6, offset=1.0, update_weight=first, scale=scale)
+        return {"total": total, "out": out}
+
+    def expect() -> dict[str, Expected]:
+        total = (residual + torch.nn.functional.rms_norm(update.double(), [320], first.double() + 1, 1e-6)) * scale
+        out = torch.nn.functional.rms_norm(total, [320], second.double() + 1, 1e-6)
+        return {"total": Expected(total, HALF, CHAIN), "out": Expected(out, HALF, CHAIN)}
+
+    return Trial(call, expect)
+
+
 def _case(name: str, folder: str, build: Callable[[Inputs], Trial]) -> CheckCase:
     return CheckCase(name, f"{folder}.api.{folder.partition('.')[2]}", build)
 
 
 MLA = [_case("absorb/gemv", "mla.absorb", _absorb), _case("absorb/gemm", "mla.absorb", partial(_absorb, tokens=17))]
-NORM = [_case("add_rms/bf16", "norm.add_rms", _add_rms)]
+NORM = [_case("add_rms/bf16", "norm.add_rms", _add_rms), _case("add_rms/twice", "norm.add_rms", _add_rms_twice)]
 
 
 def drawn(checks: list[CheckCase], target: Target, seed: int) -> list[CheckCase]:

@@ -1,4 +1,4 @@
-"""Which MLA layers are known, and their decode step."""
+"""The decode step of an MLA layer, and what it needs of the layer's parts."""
 
 from typing import Any, NamedTuple
 
@@ -11,17 +11,6 @@ from fusewright.models import structure
 
 FORMATS = ("native", "fp8", "fp8_block", "mxfp4")
 MAX_LATENT, MAX_ROPE = 1024, 256  # of `mla.decode`
-PARTS = {
-    "q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"
-}  # fmt: skip
-# Parts do not show all that a forward does, such as scaling the latent. None: `config.rope_interleave` decides.
-ROPE_STYLES = {
-    "DeepseekV2Attention": "interleaved",
-    "DeepseekV3Attention": None,
-    "Glm4MoeLiteAttention": None,
-    "MiniCPM3Attention": "halves",
-    "YoutuAttention": None,
-}
 
 
 class Places(NamedTuple):
@@ -53,27 +42,12 @@ def unsupported_parts(layer: Any) -> str | None:
     return None
 
 
-def unsupported(layer: Any) -> str | None:
-    """Why an MLA layer cannot run in absorbed form."""
-    if extras := sorted({name for name, _ in layer.named_children()} - PARTS):
-        return f"it also has {', '.join(extras)}"
-    if structure.stock_name(layer) not in ROPE_STYLES:
-        return f"{type(layer).__name__} is none of the layers whose forward is known: {', '.join(ROPE_STYLES)}"
-    return unsupported_sizes(layer) or unsupported_parts(layer)
-
-
 def unsupported_sizes(layer: Any) -> str | None:
     if layer.kv_lora_rank > MAX_LATENT or not 0 < layer.qk_rope_head_dim <= MAX_ROPE:
         return f"mla.decode takes up to {MAX_LATENT} latent columns, and 2 to {MAX_ROPE} with RoPE"
     if layer.num_key_value_groups != 1:
         return "its config has fewer KV heads than heads"
     return None
-
-
-def rope_style(layer: Any) -> str:
-    """It also gives the order of the cached key's columns, which is that of the layer's own forward."""
-    fixed = ROPE_STYLES[str(structure.stock_name(layer))]
-    return fixed or ("interleaved_to_halves" if layer.config.rope_interleave else "halves")
 
 
 def empty_cache(

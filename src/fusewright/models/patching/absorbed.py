@@ -17,6 +17,7 @@ from fusewright.models import structure
 from fusewright.models.latent import layers, scales
 from fusewright.models.latent.history import LatentHistory
 from fusewright.models.patching import devices, thresholds
+from fusewright.models.patching.latent_layers import rope_style
 from fusewright.runtime import backends, checks
 
 STATE, STEP = "_fusewright_absorbed", "_fusewright_step"
@@ -130,7 +131,7 @@ def _decode(layer: Any, cache: Any, history: LatentHistory, given: dict[str, Any
     is_low_rank = layer.q_lora_rank is not None
     q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden))) if is_low_rank else layer.q_proj(hidden)
     expansion = layers.expansion_weight(layer, hidden.dtype)
-    compressed, style = layer.kv_a_proj_with_mqa(hidden)[:, 0], layers.rope_style(layer)
+    compressed, style = layer.kv_a_proj_with_mqa(hidden)[:, 0], rope_style(layer)
     out = layers.attend(layer, q[:, 0], compressed, expansion, history.rows, places, style)
     history.length += 1
     return layer.o_proj(out[:, None])
