@@ -79,7 +79,8 @@ def test_odd_scales(bits, scale):
 def test_expert_layers(make_layer, inputs, format, tokens, dtype):
     layer = make_layer(experts=5, hidden=192, inner=64, format=format)
     (gate, up, down), (x, ids, weights) = layer.matrices, layer.batch(tokens, 4, dtype)
-    for ids[0] in ids[0].clone(), torch.tensor([4, 0, 3, 1]):
+    for first in [4, 0, 3, 1], [2, 0, 2, 1]:
+        ids[0] = torch.tensor(first)
         layer.assert_right(served(moe.experts, x, gate, up, down, ids, weights), x, ids, weights)
 
     ids[0, 1], weights[0, 1], expert_map = 6, torch.nan, torch.tensor([4, -1, 0, 2, 1, 3])

@@ -12,7 +12,6 @@ BITS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 SMALLEST_SCALE = 1e-7
 REFITS = 2
-MIN_DISTANCE = 5  # in steps from zero to code 0; nearer, bf16 would not hold the value of code 8, which a CPU needs
 
 
 def _pair_nibbles(codes: Tensor) -> Tensor:
@@ -63,13 +62,6 @@ def _exact_zero(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
     return torch.where(distance == 0, step, edge / distance), torch.where(distance == 0, 0.0, edge)
 
 
-def _whole_range(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Code 0 is the lowest value, or at 4 bits the highest if the lowest is close to zero."""
-    step = (high - low) / top
-    is_close = (low > -MIN_DISTANCE * step) & (high > -low) & (top == 15)
-    return torch.where(is_close, -step, step), torch.where(is_close, high, low)
-
-
 class _Fit(NamedTuple):
     scales: Tensor
     biases: Tensor
@@ -104,6 +96,10 @@ class _Fitter:
     def judge(self, scales: Tensor, biases: Tensor) -> _Fit:
         """As the factors will be stored."""
         scales, biases = self._stored(scales), self._stored(biases)
+        if self._top == 15 and self._dtype == torch.bfloat16:
+            # A CPU's kernel wants code 8's value in bf16 too. Only a bias near zero has bits that are too fine for it.
+            middle = 8 * scales
+            biases = torch.where(2 * biases.abs() < middle.abs(), self._stored(biases + middle) - middle, biases)
         codes, step = self.nearest_codes(scales, biases)
         return _Fit(scales, biases, self._misses.sub_(codes).norm(dim=-1, keepdim=True).mul_(step.abs()))
 
@@ -135,7 +131,7 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     """
     top = 2**bits - 1
     fitter = _Fitter(values.detach().unflatten(-1, (-1, group_size)), top)
-    starts = [_whole_range(fitter.low, fitter.high, top)]
+    starts = [((fitter.high - fitter.low) / top, fitter.low)]
     if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
         starts.append(fitter.split_at_mean())
 
