@@ -170,11 +170,22 @@ def test_long_rope_takes_the_factors_that_transformers_does(length, transformers
     assert distance(decoder.step(ids[-1:]), model(ids[None]).logits[:, -1]) < 1e-4
 
 
-@pytest.mark.parametrize(("model_type", "setting"), [("mistral", "sliding_window"), ("glm4_moe", "rope_scaling")])
-def test_saving_warns_of_what_mlx_lm_would_ignore(model_type, setting, make_checkpoint, tmp_path):
-    make_checkpoint(tmp_path / "dense", model_type, for_mlx=False)
-    with pytest.warns(UserWarning, match=f"mlx-lm ignores {setting}="):
-        models.quantize(tmp_path / "dense", tmp_path / "packed")
+def test_the_older_key_for_the_type_of_a_rope_is_honoured(original, edited, logits):
+    folder = edited(original("gemma3_text"), rope_scaling=dict(type="linear", factor=8.0))
+    assert torch.equal(logits(exact(folder)), logits(exact(original("gemma3_text"))))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "value"),
+    [
+        ("mistral", "sliding_window", 4),
+        ("qwen3_moe", "rope_scaling", dict(type="linear", factor=2.0)),
+        ("llama", "hidden_act", "gelu"),
+    ],
+)
+def test_saving_warns_of_what_mlx_lm_would_ignore(model_type, name, value, original, edited, tmp_path):
+    with pytest.warns(UserWarning, match=f"mlx-lm ignores {name}="):
+        models.quantize(edited(original(model_type), **{name: value}), tmp_path / "packed")
 
 
 @pytest.mark.parametrize("model_type", ["minimax_m2", "granitemoe", "gpt_oss", "glm4_moe_lite", "qwen3_next"])

@@ -103,3 +103,17 @@ def test_a_packed_step_replays_without_the_host(model_type, texts, distance, dev
     model = models.load(folder, device=device, dtype=torch.float16)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     assert distance(decoded_logits(model, texts, replays=True), expected) < limit
+
+
+@pytest.mark.filterwarnings("ignore:mlx-lm ignores")
+def test_a_save_is_the_same_model_here_and_in_transformers(model_type, transformers, logits, tmp_path):
+    """transformers may refuse it, but must not run it wrongly."""
+    write_tiny(tmp_path / "source", model_type, for_mlx=False)
+    model = models.load(tmp_path / "source", device="cpu", dtype=torch.float32)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(models.load(tmp_path, device="cpu")), logits(model))
+    if model_type == "ministral" or any(weight.dim() == 3 for weight in model.parameters()):
+        with pytest.raises(ValueError, match="MLX's layout"):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    else:
+        torch.testing.assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))

@@ -33,5 +33,6 @@ ARCHITECTURE = Architecture(
         returns_routing=True,
         mlx_renames=((".switch_mlp.", ".experts."),),
     ),
+    write=lambda config: dict(rope_parameters=config.rope_parameters),  # or transformers takes plain RoPE for YaRN
     can_tie=False,
 )

@@ -15,6 +15,6 @@ ARCHITECTURE = Architecture(
     renames=RENAMES,
     layouts=LAYOUTS,
     experts=Experts(),
-    mlx_assumes=dict(sliding_window=None),
+    mlx_assumes=dict(sliding_window=None, rope_scaling=None),
     reads_traditional=True,
 )

@@ -21,5 +21,5 @@ ARCHITECTURE = Architecture(
     slides="all",
     experts=EXPERTS,
     write=write,
-    mlx_assumes=dict(use_sliding_window=False),
+    mlx_assumes=dict(use_sliding_window=False, rope_scaling=None),
 )

@@ -25,6 +25,7 @@ NOT_KEPT = (
     "attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation",
     "rope_traditional",  # reading reorders the rows of q and k instead
 )  # fmt: skip
+MLX_ACTIVATIONS = dict(hidden_act="silu", hidden_activation="gelu_pytorch_tanh")  # mlx-lm reads neither key
 # transformers takes its weights' file from this key, and raises with the value if that is no such file.
 NOT_FOR_TRANSFORMERS = {
     "transformers_weights": "none, since this is MLX's layout: use fusewright.models.load or mlx-lm"
@@ -57,6 +58,10 @@ def _typed(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
             typed[field.name] = float(typed[field.name])
     if typed.get("head_dim") is None:  # null would replace the one that a config derives
         typed.pop("head_dim", None)
+    if (
+        isinstance(rope := typed.get("rope_scaling"), dict) and "type" in rope
+    ):  # some classes would ignore this older key
+        typed["rope_scaling"] = dict(rope_type=rope["type"]) | rope
     return typed
 
 
@@ -156,7 +161,8 @@ def stored_settings(
     settings = {key: value for key, value in every.items() if key not in (*NOT_KEPT, "rope_parameters")}
     settings |= _rope_settings(config) | {"torch_dtype": settings.get("dtype")} | architecture.write(config)
     settings["tie_word_embeddings"] = config.tie_word_embeddings and architecture.can_tie
-    _warn_of_ignored(settings, architecture.mlx_assumes)
+    activation = {name: value for name, value in MLX_ACTIVATIONS.items() if hasattr(type(config), name)}
+    _warn_of_ignored(settings, activation | architecture.mlx_assumes)
     if is_rearranged or settings["model_type"] != config.model_type:  # it would run them wrongly, with no error
         settings |= NOT_FOR_TRANSFORMERS
     if packings:
