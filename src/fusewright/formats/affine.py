@@ -3,6 +3,7 @@
 A row of codes is one little-endian bit stream in 32-bit words, so codes of 3, 5 and 6 bits straddle words.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,13 @@ def decode(codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
     return groups.mul_(scales.float()[..., None]).add_(biases.float()[..., None]).flatten(-2)
 
 
+def _select(condition: Tensor, chosen: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """`torch.where` for each pair of fp32 tensors. It goes by their bits, since on a CPU `where` branches."""
+    mask = condition.int().neg_()
+    pairs = ((first.view(torch.int32), second.view(torch.int32)) for first, second in zip(chosen, others, strict=True))
+    return [(first ^ second).bitwise_and_(mask).bitwise_xor_(second).view(torch.float32) for first, second in pairs]
+
+
 def _exact_zero(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """MLX's choice: code 0 is the end of the range that is further from zero, and another code is zero."""
     from_below = low.abs() > high.abs()
@@ -69,7 +77,7 @@ class _Fit(NamedTuple):
 
     def or_better(self, rival: "_Fit") -> "_Fit":
         wins = rival.error < self.error
-        return _Fit(*(torch.where(wins, new, old) for new, old in zip(rival, self, strict=True)))
+        return _Fit(*_select(wins, rival, self))
 
 
 class _Fitter:
@@ -77,6 +85,7 @@ class _Fitter:
 
     def __init__(self, groups: Tensor, top: int) -> None:
         self._top, self._dtype, self._size = top, groups.dtype, groups.shape[-1]
+        self._most = torch.finfo(groups.dtype).max
         # In one allocation, which malloc keeps for the next call. It would hand three smaller ones back to the system.
         self._groups, self._misses, self._codes = groups.new_empty((3, *groups.shape), dtype=torch.float32)
         self._mean = self._groups.copy_(groups).mean(-1, keepdim=True)
@@ -84,8 +93,7 @@ class _Fitter:
         self.low, self.high = self._groups.amin(-1, keepdim=True), self._groups.amax(-1, keepdim=True)
 
     def _stored(self, factor: Tensor) -> Tensor:
-        most = torch.finfo(self._dtype).max
-        return factor.clamp(-most, most).to(self._dtype).float()
+        return factor.clamp(-self._most, self._most).to(self._dtype).float()
 
     def nearest_codes(self, scales: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
         """In memory that the next call reuses. Also the step, which stands in for a scale of zero."""
@@ -146,6 +154,7 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
         if left:
             scales, biases = fitter.refit(fit)
 
-    codes = fitter.nearest_codes(best.scales, best.biases)[0].nan_to_num_(nan=0.0)
-    codes = codes.short().to(torch.uint8).flatten(-2)  # two casts, since a CPU has no vector instruction for one
+    codes = fitter.nearest_codes(best.scales, best.biases)[0]
+    # A CPU has vector instructions for these two casts, and none for the direct one. The clamp is for NaN.
+    codes = codes.short().to(torch.uint8).clamp_(max=top).flatten(-2)
     return codes, best.scales[..., 0].to(values.dtype), best.biases[..., 0].to(values.dtype)

@@ -28,6 +28,7 @@ from fusewright.runtime import checks, internals
 from fusewright.runtime.sizes import ceil_div
 
 MAX_ZERO_ERROR = 2**-9  # of a group's smallest value, for its rounded zero to need no correction
+MIN_CORRECTION = 2**-16  # likewise; a smaller error is lost in the kernel's sums, so correcting it would put one in
 
 
 def holds(codes: Tensor) -> bool:
@@ -139,7 +140,8 @@ def _arrange_factors(own: Tensor, bits: int) -> Tensor:
     first, second = factors.view(torch.bfloat16)[:, :2].unbind(1)
     factors[:, 2:] = own.unflatten(3, (-1, factors.shape[4])).movedim(3, 1)
     for piece in pieces:
-        scales, zeros, lost, _ = _for_kernel(own[piece], bits)
+        scales, zeros, lost, smallest = _for_kernel(own[piece], bits)
+        lost.masked_fill_(lost.abs() < MIN_CORRECTION * smallest.abs_(), 0)
         first[piece] = torch.stack([16 * scales if bits > 4 else scales, zeros], -1)
         if bits > 4:
             second[piece] = torch.stack([scales, lost.bfloat16()], -1)
