@@ -240,6 +240,17 @@ def test_dense_tables_and_their_gradients(layer, ids):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, dict(renormalize=False, scale=2.5), dict(scoring="top_k_softmax")], ids=str)
+def test_one_token_is_routed_as_in_a_batch(options):
+    logits = torch.randint(-3, 4, (5, 40)).bfloat16()  # with many ties
+    logits[1] *= 1000
+    logits[2, 7], logits[3], logits[4, ::2] = torch.nan, torch.nan, -torch.inf
+    alone = [
+        torch.cat(each) for each in zip(*(served(moe.route, row[None], 6, **options) for row in logits), strict=True)
+    ]
+    torch.testing.assert_close(alone, list(served(moe.route, logits, 6, by="reference", **options)), equal_nan=True)
+
+
 ELSEWHERE = """
 import torch, fusewright
 weight, x = fusewright.moe.PackedWeight.quantize(torch.randn(70, 128).bfloat16()), torch.randn(3, 128).bfloat16()

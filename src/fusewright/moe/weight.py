@@ -90,7 +90,8 @@ class PackedWeight:
     ) -> "PackedWeight":  # fmt: skip
         experts, rows, columns = (1, *shape)[-3:]
         order = cpu_layout if cpu_layout.suits(device, dtype) else layout
-        return cls(*order.build(experts, rows, columns, bits, group_size, dtype, device, read), shape)
+        codes, factors = order.build(experts, rows, columns, bits, group_size, dtype, device, read)
+        return cls(codes, factors, shape)
 
     @classmethod
     def quantize(
@@ -224,7 +225,8 @@ class PackedWeight:
 
     def _rearranged(self, order: Any) -> "PackedWeight":
         sizes = *(1, *self.shape)[-3:], self.bits, self.group_size, self.factors.dtype, self.device
-        return PackedWeight(*order.build(*sizes, self._read), self.shape)
+        codes, factors = order.build(*sizes, self._read)
+        return PackedWeight(codes, factors, self.shape)
 
     def tiled(self) -> "PackedWeight":
         """These weights in the order that GPU kernels read, on their own device. A copy, if they were in the CPU's."""

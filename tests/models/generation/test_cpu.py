@@ -24,7 +24,7 @@ def test_a_step_is_about_as_accurate_as_the_models_own_forward_in_bf16(tiny, pro
     decoder.prefill([prompt])
     with fusewright.trace() as calls:
         found = torch.cat([decoder.step(token).float() for token in following])
-    assert {call.operator for call in calls if call.backend != "cpu"} <= {"moe.route"}
+    assert {call.backend for call in calls} == {"cpu"}
 
     ids = torch.cat([prompt, following[:, 0]])
     with fusewright.backend("reference"):

@@ -1,4 +1,4 @@
-"""Routing in plain PyTorch: the specification, and the CPU path."""
+"""Routing in plain PyTorch: the specification."""
 
 from typing import NamedTuple
 
