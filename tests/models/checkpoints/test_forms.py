@@ -46,6 +46,13 @@ def test_mxfp4_blocks_of_another_shape_are_refused(original, edited):
         exact(folder)
 
 
+def test_an_mxfp4_scale_that_is_nan_is_refused(original, edited):
+    name = "model.layers.1.mlp.experts.gate_up_proj_scales"
+    folder = edited(original("gpt_oss"), lambda tensors: tensors[name][3, 5].fill_(255))
+    with pytest.raises(ValueError, match=f"{name} holds a value that is NaN"):
+        exact(folder)
+
+
 @pytest.mark.parametrize(
     ("model_type", "block"),
     [("minimax_m2", (128, 128)), ("kimi_k2", (128, 128)), ("qwen3_vl_moe", (48, 80)), ("mistral3", None)],
@@ -85,6 +92,22 @@ def test_towers_are_skipped_aloud_and_the_text_model_is_saved(original, caplog, 
     caplog.clear()
     exact(tmp_path)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_vl_moe", "gpt_oss"])
+def test_the_commands_take_them(model_type, original, tmp_path):
+    from typer.testing import CliRunner
+
+    from fusewright.cli import app
+
+    source, options = str(original(model_type)), ["-p", "w5 w6", "-n", "3"]
+    commands = ["generate", source, "--bits", "4", *options], ["quantize", source, str(tmp_path)]
+    direct, _, saved = results = [
+        CliRunner().invoke(app, [*command, "--device", "cpu"])
+        for command in (*commands, ["generate", str(tmp_path), *options])
+    ]
+    assert [result.exit_code for result in results] == [0, 0, 0], [result.output for result in results]
+    assert direct.stdout == saved.stdout and "w" in saved.stdout
 
 
 def test_a_tensor_of_no_known_tower_is_refused(original, edited):

@@ -7,7 +7,7 @@ import contextlib
 
 import pytest
 import torch
-from support.checkpoints import VOCABULARY, tiny_settings, write_tiny
+from support.checkpoints import VOCABULARY, tiny_settings, write_published, write_tiny
 from support.graphs import replayed
 
 import fusewright
@@ -94,15 +94,12 @@ def test_the_forward_prefill_and_steps_agree_with_stock(model_type, texts, dista
 def test_a_packed_step_replays_without_the_host(model_type, texts, distance, device, tmp_path):
     """On a GPU this runs the kernels in a CUDA graph."""
     pytest.importorskip("transformers")
-    write_tiny(tmp_path / "dense", model_type, for_mlx=False, **with_all_experts(model_type))
+    write_published(tmp_path / "dense", model_type, for_mlx=False, **with_all_experts(model_type))
     folder = models.quantize(tmp_path / "dense", tmp_path / "packed", bits=4, device="cpu")
-    with fusewright.backend("reference"):
-        own = (models.load(folder, device="cpu", dtype=dtype) for dtype in (torch.float32, torch.float16))
-        expected, rounded = (forward_logits(each, texts) for each in own)
-    limit = max(accuracy.CHAIN, 2 * distance(rounded, expected))  # unscaled scores magnify the rounding of q and k
+    expected = forward_logits(models.load(folder, device="cpu", dtype=torch.float32), texts)
     model = models.load(folder, device=device, dtype=torch.float16)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-    assert distance(decoded_logits(model, texts, replays=True), expected) < limit
+    assert distance(decoded_logits(model, texts, replays=True), expected) < accuracy.CHAIN
 
 
 @pytest.mark.filterwarnings("ignore:mlx-lm ignores")

@@ -27,6 +27,12 @@ class Packed(NamedTuple):
         return moe.PackedWeight.from_mlx(self.weight, self.scales, self.biases, bits=self.packing.bits)
 
 
+def _is_finite(part: Tensor) -> bool:
+    if part.dtype == torch.uint8:  # MXFP4's scales, of which the largest code is NaN
+        return not (part == 255).any()
+    return not part.is_floating_point() or bool(part.isfinite().all())
+
+
 def read_packed(source: Source, packing: Packing, device: torch.device) -> Packed:
     def stacked(name: str) -> Tensor:
         parts: list[Stored] = [getattr(piece, name) for piece in source.pieces]
@@ -34,7 +40,7 @@ def read_packed(source: Source, packing: Packing, device: torch.device) -> Packe
         table = torch.empty((*source.shape[:-1], parts[0].shape[-1]), dtype=dtype, device="cpu")
         for piece, part, place in zip(source.pieces, parts, table.view(len(parts), -1, table.shape[-1]), strict=True):
             part.read(place) if piece.is_run else place.copy_(piece.taken_from(part.read().view(dtype)))
-            if place.is_floating_point() and not place.isfinite().all():
+            if not _is_finite(place):
                 raise ValueError(f"{part} holds a value that is NaN or infinite")
         return table.to(device)
 
