@@ -2,8 +2,11 @@ import pytest
 
 import fusewright
 from fusewright.harness import checking
+from fusewright.harness.cases import backends_on
 from fusewright.harness.inputs import Inputs
 from fusewright.runtime.target import has_triton, interpreting, target_of
+
+GLUON = "hopper", "ampere"
 
 
 @pytest.fixture(scope="session")
@@ -16,26 +19,26 @@ def emulator():
 
 
 def force(request, device):
-    """Without a GPU, "hopper" runs the Gluon kernels in the emulator."""
+    """Without a GPU, the Gluon kernels run in the emulator."""
     name, target = request.param, target_of(device)
     if name != "reference" and target is None:
         pytest.skip("needs Triton")
-    if name == "hopper" and interpreting():
+    if name in GLUON and interpreting():
         with request.getfixturevalue("emulator").emulating(), fusewright.backend(name):
             yield name
         return
-    if name == "hopper" and target.arch != 90:
-        pytest.skip("needs an sm_90 GPU")
+    if name in GLUON and name not in backends_on(target):
+        pytest.skip(f"{name} does not run on {target}")
     with fusewright.backend(name):
         yield name
 
 
-@pytest.fixture(params=["reference", "portable", "hopper"])
+@pytest.fixture(params=["reference", "portable", *GLUON])
 def backend(request, device):
     yield from force(request, device)
 
 
-@pytest.fixture(params=["portable", "hopper"])
+@pytest.fixture(params=["portable", *GLUON])
 def kernel_backend(request, device):
     yield from force(request, device)
 
@@ -45,8 +48,13 @@ def hopper(request, device):
     yield from force(request, device)
 
 
+@pytest.fixture(params=["ampere"])
+def ampere(request, device):
+    yield from force(request, device)
+
+
 def main_kernels(call):
-    return "+".join(each.kernel for each in call.config.tilings) if call.backend == "hopper" else call.kernel
+    return "+".join(each.kernel for each in call.config.tilings) if call.backend in GLUON else call.kernel
 
 
 @pytest.fixture

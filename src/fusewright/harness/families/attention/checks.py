@@ -138,6 +138,7 @@ _OTHERS = {
     "unmasked/more-queries": replace(_FAST, queries=300, keys=127, causal=True, heads=2),
     "random/grouped": replace(_FAST, mask="random", queries=130, keys=300, heads=2, mask_heads=2, with_sinks=True),
     "random/192+128": Attention("random", 129, 200, dim=192, causal=True, soft_cap=5.0),
+    "unmasked/256": replace(_FAST, queries=70, keys=100, dim=256, value_dim=256, causal=True),
     "garbage/128": replace(_FAST, mask="random", queries=140, keys=200, heads=2, with_sinks=True, garbage=True),
     "garbage/192+128": Attention("random", 129, 200, dim=192, causal=True, soft_cap=5.0, garbage=True),
 }
@@ -149,13 +150,15 @@ CHECKS = [
 
 def _backwards(base: Attention, target: Target) -> dict[str, Attention]:
     """A case for each way that the target has to take the backward at these dims."""
-    if "hopper" not in backends_on(target):
-        return {"recomputed": base}
+    names = backends_on(target)
+    fused = {"fused": replace(base, deterministic=False)} if "ampere" in names else {}
+    if "hopper" not in names:
+        return {**fused, "recomputed": base}
     if max(base.dim, base.value_dim) > 128:  # one head's dS must outgrow the workspace
         large = replace(base, queries=16_385, keys=16_400, batch=1, heads=1, kv_heads=1, mask_heads=1)
-        return {"stored": base, "recomputed": large}
+        return {**fused, "stored": base, "recomputed": large}
     stored = {"stored": replace(base, mask=None)} if max(base.dim, base.value_dim) > 64 else {}
-    return {"fused": replace(base, deterministic=False), "recomputed": replace(base, mask="random"), **stored}
+    return {**fused, "recomputed": replace(base, mask="random"), **stored}
 
 
 def configs(target: Target) -> list[CheckCase]:
