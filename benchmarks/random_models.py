@@ -49,6 +49,7 @@ SMALL = dict(
     num_attention_heads=4, num_key_value_heads=4,
 )  # fmt: skip
 MXFP4_EXPERTS = ("gpt_oss",)  # as published
+OFFSET_NORMS = ("gemma3_text",)  # which multiply by 1 + w
 
 
 def config_of(sizes: dict[str, Any]) -> Any:
@@ -64,7 +65,8 @@ def packed(sizes: dict[str, Any], device: torch.device) -> Any:
 
     def fill(slot: Slot) -> moe.PackedWeight | Tensor:
         if not slot.packable:
-            dense = torch.ones(slot.shape, dtype=slot.dtype, device=device)
+            gain = 0 if config.model_type in OFFSET_NORMS else 1
+            dense = torch.full(slot.shape, gain, dtype=slot.dtype, device=device)
             return dense if dense.dim() == 1 and "bias" not in slot.name else dense.normal_(std=0.02)
         bits, is_mxfp4 = 8 if slot.name.endswith(".gate.weight") else 4, config.model_type in MXFP4_EXPERTS
         group, dtype = (32, torch.uint8) if is_mxfp4 and len(slot.shape) == 3 else (64, slot.dtype)

@@ -6,6 +6,7 @@ import torch
 from fusewright.harness import accuracy
 from fusewright.mla.absorb.api import absorb
 from fusewright.norm.add_rms.api import add_rms
+from fusewright.norm.add_rms_linear.api import add_rms_linear
 
 pytestmark = pytest.mark.usefixtures("single_kernel_backend")
 
@@ -39,6 +40,16 @@ def test_add_rms_with_a_norm_before_the_sum(random, weighted):
     total, out = add_rms(residual, update, extra, weight, 0.1, 0.5, offset=1.0, update_weight=first, scale=scale)
     assert error(total, (residual + normalized(update + extra, first.double() + 1) * 0.5) * scale) <= accuracy.CHAIN
     assert error(out, normalized(total, second.double() * weighted + 1)) <= accuracy.CHAIN
+
+
+@pytest.mark.parametrize(("tokens", "rows", "dtype"), [(1, 3, torch.float32), (9, 37, torch.bfloat16)])
+def test_add_rms_linear(random, tokens, rows, dtype):
+    (residual, update), weight, projection = random(2, tokens, 328)[..., 8:], random(320), random(320, rows).T
+    bias = random(rows) if tokens > 1 else None
+    *both, projected = add_rms_linear(residual, update, weight, projection, bias, 0.1, 0.22, dtype)
+    assert all(map(torch.equal, both, add_rms(residual, update, None, weight, 0.1, 0.22)))
+    assert projected.dtype == dtype
+    assert error(projected, both[1].double() @ projection.double().T + (0 if bias is None else bias)) <= 5e-3
 
 
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(2, 72, 96), (1, 3, 4200), (17, 72, 600)])

@@ -104,6 +104,16 @@ def test_launches_of_a_layer(tiny, prompts, device, monkeypatch):
     assert operators().count("linear") == 4
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_a_few_tokens_are_routed_in_the_norms_launch(tiny, own_logits, monkeypatch, name):
+    monkeypatch.setattr(decoders, "has_kernels", lambda device: True)
+    model, text = tiny(name), torch.randint(1, 96, (9,))
+    with fusewright.trace() as calls, fusewright.backend("reference"):
+        ours, theirs = make_decoder(model, 1, 9, "native", False)[0].prefill([text])[0], own_logits(model, text)[-1]
+    assert "norm.add_rms_linear" in [call.operator for call in calls]
+    assert (ours - theirs).norm() / theirs.norm() <= accuracy.CHAIN
+
+
 @pytest.mark.parametrize(("length", "new", "is_fused"), [(4, 6, True), (9, 6, False), (12, 6, True)])
 def test_long_rope_is_fused_on_either_side_of_its_switch(tiny, own_logits, length, new, is_fused):
     rope = dict(rope_type="longrope", rope_theta=100.0, short_factor=[1.0] * 16, long_factor=[6.0] * 16)

@@ -1,5 +1,7 @@
 """Each decoder's logits, against the model's forward on the whole sequence."""
 
+import contextlib
+
 import pytest
 import torch
 from support.graphs import replayed
@@ -13,7 +15,14 @@ STEPS = 3
 
 
 @pytest.fixture
-def gap(prompts, own_logits, device):
+def fp16_precision(device):
+    """The `cpu` backend's packed products have bf16's precision. test_cpu.py has whole models on it."""
+    with fusewright.backend("reference") if device.type == "cpu" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def gap(prompts, own_logits, device, fp16_precision):
     """The worst relative error of any request's logits, after the prompt and after each step."""
 
     @torch.no_grad()

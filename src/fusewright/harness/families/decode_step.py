@@ -11,6 +11,7 @@ from fusewright.harness.drawing import Dice, draw
 from fusewright.harness.inputs import Inputs
 from fusewright.mla.absorb import api as absorb
 from fusewright.norm.add_rms import api as add_rms
+from fusewright.norm.add_rms_linear import api as add_rms_linear
 from fusewright.runtime.target import Target
 
 HALF = torch.bfloat16
@@ -59,12 +60,33 @@ def _add_rms_twice(inputs: Inputs, tokens: int = 3) -> Trial:
     return Trial(call, expect)
 
 
+def _add_rms_linear(inputs: Inputs, tokens: int = 3) -> Trial:
+    residual, update = (inputs.with_outliers(tokens, 320, dtype=HALF) for _ in range(2))
+    weight, projection, bias = (inputs.normal(*shape, dtype=HALF) for shape in ([320], [37, 320], [37]))
+
+    def call() -> dict[str, torch.Tensor]:
+        found = add_rms_linear.add_rms_linear(residual, update, weight, projection, bias, 1e-6, 0.22, torch.float32)
+        return dict(zip(("total", "out", "projected"), found, strict=True))
+
+    def expect() -> dict[str, Expected]:
+        total = (residual + update * 0.22).double()
+        out = torch.nn.functional.rms_norm(total, [320], weight.double(), 1e-6)
+        projected = Expected(out @ projection.double().T + bias, torch.float32, CHAIN)
+        return {"total": Expected(total, HALF), "out": Expected(out, HALF, CHAIN), "projected": projected}
+
+    return Trial(call, expect)
+
+
 def _case(name: str, folder: str, build: Callable[[Inputs], Trial]) -> CheckCase:
     return CheckCase(name, f"{folder}.api.{folder.partition('.')[2]}", build)
 
 
 MLA = [_case("absorb/gemv", "mla.absorb", _absorb), _case("absorb/gemm", "mla.absorb", partial(_absorb, tokens=17))]
-NORM = [_case("add_rms/bf16", "norm.add_rms", _add_rms), _case("add_rms/twice", "norm.add_rms", _add_rms_twice)]
+NORM = [
+    _case("add_rms/bf16", "norm.add_rms", _add_rms),
+    _case("add_rms/twice", "norm.add_rms", _add_rms_twice),
+    _case("add_rms_linear/bf16", "norm.add_rms_linear", _add_rms_linear),
+]
 
 
 def drawn(checks: list[CheckCase], target: Target, seed: int) -> list[CheckCase]:

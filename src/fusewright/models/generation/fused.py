@@ -1,6 +1,8 @@
 """Prefill and decode steps on our own layers."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,17 @@ def _chunks(parts: Sequence[tuple[int, int, int]], size: int, multiple: int) -> 
             start += count
     if spans:
         yield spans
+
+
+def _quickly(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A CPU's step is many small PyTorch calls, each of which costs less in inference mode."""
+
+    @functools.wraps(method)
+    def run(self: "FusedDecoder", *arguments: Any) -> Tensor:
+        with torch.no_grad() if self.room.has_kernels else torch.inference_mode():
+            return method(self, *arguments)
+
+    return run
 
 
 class FusedDecoder:
@@ -70,6 +83,7 @@ class FusedDecoder:
         for spans in _chunks([part for part in parts if part[2] - part[1] <= most], size, ROW_TOKENS):
             yield spans, True
 
+    @_quickly
     def prefill(self, prompts: Sequence[Tensor], cached: Sequence[int] | None = None) -> Tensor:
         """Caches the prompts, but for the first `cached` tokens of each, and returns the logits [B, V] that follow."""
         ends, capacity, lasts = list(map(len, prompts)), self.room.capacity, {}
@@ -87,6 +101,7 @@ class FusedDecoder:
             del states
         return self.decoder.logits(torch.stack([lasts[request] for request in range(len(ends))]))
 
+    @_quickly
     def step(self, tokens: Tensor) -> Tensor:
         """Caches one more token of each request, and returns the logits that follow it."""
         self._step.tokens = tokens

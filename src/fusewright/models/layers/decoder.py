@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusewright.models.layers.batch import Batch, Mixer, Room, Rows
@@ -74,8 +75,8 @@ class Block:
     def __call__(self, hidden: Residual, batch: Batch, inputs: Any) -> None:
         mix: Any = self.mixer.step if isinstance(batch, Rows) else self.mixer.prefill
         hidden.add(mix(hidden.normed(self.norm), batch), norm=self.mixer_out_norm, multiplier=self.residual_scale)
-        x, scale = hidden.normed(self.ffn_norm), None if self.per_layer else self.output_scale
-        update, extra = self.ffn(x, hidden.total, batch)
+        update, extra = self.ffn(hidden, self.ffn_norm, batch)
+        scale = None if self.per_layer else self.output_scale
         hidden.add(update, extra, norm=self.ffn_out_norm, multiplier=self.residual_scale, scale=scale)
         if self.per_layer:
             hidden.add(self.per_layer(hidden.settled(), inputs), norm=self.per_layer.norm, scale=self.output_scale)
@@ -122,7 +123,8 @@ class Decoder:
         hidden = Residual(embeddings, self.embedding_scale)
         for block, each in zip(self.blocks, inputs, strict=True):
             if room is not None:
-                block.allocate(room)
+                with torch.inference_mode(False), torch.no_grad():  # so that any mode may write to the state
+                    block.allocate(room)
             block(hidden, batch, each)
         return hidden.normed(self.norm)
 

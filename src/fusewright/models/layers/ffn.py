@@ -1,6 +1,6 @@
 """The second half of a block: an MLP, experts, or both."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -10,10 +10,11 @@ from fusewright import moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
 from fusewright.models.layers.batch import Batch, Room, Rows, Unsupported
-from fusewright.models.layers.norm import Norm
+from fusewright.models.layers.norm import Norm, Residual
 from fusewright.models.layers.sparse import DenseRouter, SparseBlock
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}  # theirs, and ours
+MAX_FUSED_ROUTER_TOKENS = 16
 
 Update = tuple[Tensor, Tensor | None]  # the output is the sum of the two
 
@@ -30,8 +31,8 @@ class FeedForward(Protocol):
 
     def allocate(self, room: Room) -> None: ...
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
-        """x [T, hidden] is the normalised `residual`."""
+    def __call__(self, hidden: Residual, norm: Norm, batch: Batch) -> Update:
+        """Its input is `hidden.normed(norm)`."""
 
 
 def _is_ours(module: nn.Module) -> bool:
@@ -84,8 +85,8 @@ class MLP:
 
         return moe.experts(x, **batch.once("only expert", only_expert), **self._tables)
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
-        return self.output(x, batch), None
+    def __call__(self, hidden: Residual, norm: Norm, batch: Batch) -> Update:
+        return self.output(hidden.normed(norm), batch), None
 
 
 class MoE:
@@ -96,7 +97,7 @@ class MoE:
     """
 
     def __init__(self, module: Any, activation: str = "silu") -> None:
-        self.module, self._shared, self._gate = module, None, None
+        self.module, self._shared = module, None
         self.can_capture = isinstance(module, SparseBlock)
         self._has_parts = self.can_capture and _is_ours(module)
         if self._has_parts:
@@ -109,20 +110,36 @@ class MoE:
     def allocate(self, room: Room) -> None:
         if self._shared is not None:
             self._shared.allocate(room)
-        gate: Any = self.module.gate if self._has_parts and room.has_kernels else None
-        if type(gate) is DenseRouter and gate.weight.dtype == room.dtype and getattr(gate, "bias", None) is None:
-            self._gate = partial(_router_logits, gate.weight[None])
+        self._has_kernels, self._dtype = room.has_kernels, room.dtype
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+    @cached_property
+    def _router(self) -> tuple[Tensor, Tensor | None, torch.dtype] | None:
+        """The router's dense weight, its bias and its logits' dtype, if it computes no more than that."""
+        gate: Any = self.module.gate
+        if type(gate) is moe.Linear:
+            rows = torch.arange(gate.out_features, device=gate.codes.device)
+            return moe.embedding(rows, gate.packed, self._dtype), gate.bias, self._dtype
+        if type(gate) in (DenseRouter, nn.Linear) and type(gate.weight) is nn.Parameter:
+            return gate.weight, getattr(gate, "bias", None), torch.float32 if type(gate) is DenseRouter else self._dtype
+        return None
+
+    def _logits(self, hidden: Residual, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The normalised states, and the router's logits where there is a quicker way to them than its forward."""
+        if not (self._has_kernels and isinstance(batch, Rows)):
+            return hidden.normed(norm), None
+        if (tokens := batch.tokens.shape[0]) <= MAX_FUSED_ROUTER_TOKENS and self._router is not None:
+            return hidden.projected(norm, *self._router)
+        x, gate = hidden.normed(norm), self.module.gate
+        if type(gate) is not DenseRouter or gate.weight.dtype != x.dtype:
+            return x, None
+        logits = x.new_empty(tokens, 1, len(gate.weight), dtype=torch.float32)
+        return x, absorb(x[:, None], gate.weight[None], logits)[:, 0]  # PyTorch's GEMM would not overlap through PDL
+
+    def __call__(self, hidden: Residual, norm: Norm, batch: Batch) -> Update:
         if not self._has_parts:
-            return _called(self.module, x), None
+            return _called(self.module, hidden.normed(norm)), None
         shared = None if self._shared is None else partial(self._shared.output, batch=batch)
-        return self.module.parts(x, self._gate if isinstance(batch, Rows) else None, shared)[:2]
-
-
-def _router_logits(weight: Tensor, x: Tensor) -> Tensor:
-    """A GEMM of PyTorch's would not overlap the kernels around it through PDL."""
-    return absorb(x[:, None], weight, x.new_empty(x.shape[0], 1, weight.shape[1], dtype=torch.float32))[:, 0]
+        return self.module.parts(*self._logits(hidden, norm, batch), shared)[:2]
 
 
 def feed_forward(module: nn.Module, activation: str = "silu") -> MLP | MoE:
@@ -156,8 +173,9 @@ class MLPAndExperts:
         self._mlp.allocate(room)
         self._norms[1].weight = self._router.scale.float() * self._router.scalar_root_size
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Update:
+    def __call__(self, hidden: Residual, norm: Norm, batch: Batch) -> Update:
         mlp_out_norm, router_norm, experts_norm, experts_out_norm = self._norms
+        x, residual = hidden.normed(norm), hidden.total
         ids, weights = moe.route(self._router.proj(router_norm(residual)), self._top_k)
         weights = weights * self._router.per_expert_scale.index_select(0, ids.view(-1)).view(ids.shape)
         routed = self._experts(experts_norm(residual), ids if self.can_capture else ids.long(), weights)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusewright.models.layers.batch import Unsupported
 from fusewright.norm.add_rms.api import add_rms
+from fusewright.norm.add_rms_linear.api import add_rms_linear
 
 
 class Norm:
@@ -61,6 +63,19 @@ class Residual:
 
     def normed(self, norm: Norm) -> Tensor:
         return self._sum(norm.weight, norm.eps, norm.offset)
+
+    def projected(
+        self, norm: Norm, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        """`normed`, and a narrow projection of it if the same launch can give that."""
+        update, extra, update_norm, multiplier, scale = self._waiting
+        if not (extra is update_norm is scale is None) or norm.weight is None or norm.offset:
+            return self.normed(norm), None
+        del self._waiting
+        self.total, *results = add_rms_linear(
+            self.total, update, norm.weight, weight, bias, norm.eps, multiplier, dtype
+        )
+        return results[0], results[1]
 
     def settled(self) -> Tensor:
         norm = self._waiting[2]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusewright.device.norm import rounded
+from fusewright.device.norm import normalized, prefetch_rows, rounded
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.norm.add_rms.api import AddRms
 from fusewright.runtime.plan import Plan
@@ -19,20 +19,16 @@ def _row(pointer, offsets, live):
 
 
 @triton.jit
-def _normalized(x, gains, eps, like, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
-    unit = x * tl.rsqrt(tl.sum(x * x) * (1.0 / WIDTH) + eps)
-    if gains is not None:
-        unit = rounded(unit, like) * gains if OFFSET == 0 else unit * (gains + OFFSET)
-    return unit
-
-
-@triton.jit
 def add_and_normalize(
     residual, update, extra, weight, update_weight, scale, total, out, token_stride, column_stride, eps, multiplier,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
+    if weight is not None and PREFETCH:
+        prefetch_rows(weight, WIDTH, BLOCK)
+    if update_weight is not None and PREFETCH:
+        prefetch_rows(update_weight, WIDTH, BLOCK)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 
@@ -44,14 +40,14 @@ def add_and_normalize(
     if extra is not None:
         x = rounded(x + _row(extra, offsets, live), out)
     if update_weight is not None:
-        x = rounded(_normalized(x, update_gains, eps, out, WIDTH, OFFSET), out)
+        x = rounded(normalized(x, update_gains, eps, out, WIDTH, OFFSET), out)
     x = rounded(x * multiplier, out)
     if residual is not None:
         x = rounded(x + earlier, out)
     if scale is not None:
         x = rounded(x * tl.load(scale).to(tl.float32), out)
     tl.store(total + offsets, x.to(out.dtype.element_ty), live)
-    tl.store(out + offsets, _normalized(x, gains, eps, out, WIDTH, OFFSET).to(out.dtype.element_ty), live)
+    tl.store(out + offsets, normalized(x, gains, eps, out, WIDTH, OFFSET).to(out.dtype.element_ty), live)
 
 
 class Config(NamedTuple):
@@ -77,4 +73,5 @@ def build(plan: Plan, call: AddRms, config: Config) -> None:
         update=call.update, token_stride=call.update.stride(0), column_stride=call.update.stride(1),
         scale=call.scale, total=total, out=out, eps=call.eps, multiplier=call.multiplier,
         WIDTH=width, BLOCK=config.block, OFFSET=call.offset, PDL=plan.target.has_pdl,
+        PREFETCH=plan.target.has_pdl and tokens <= plan.target.num_sms,
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""`add_rms` and a narrow projection of its result, such as a router's."""
