@@ -99,3 +99,12 @@ def test_tokens_outside_every_document_get_zeros(backend, device, value):
     found = train(tensors, mask)
     assert_same(found, clean, slice(5, 40))
     assert not any(result[:, outside].any() for result in found)
+
+
+@pytest.mark.parametrize("place", range(4), ids=[*"qkvo"])
+def test_one_bad_number_outside_every_document_reaches_nothing(hopper, device, place):
+    """A bad query that sees nothing leaves dQ finite, and a bad value leaves the first row of its tile's dK so."""
+    tensors, mask = draw(device, 200), IntervalMask.from_cu_seqlens([0, 20, 150], 200, causal=True, device=device)
+    clean = train(tensors, mask)
+    tensors[place][0, 170, 0, 9] = torch.nan
+    assert_same(train(tensors, mask), clean, slice(0, 200))

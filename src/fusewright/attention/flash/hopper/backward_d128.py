@@ -169,7 +169,10 @@ def dkv_consumer(call, buffers, ds_out, HALF: gl.constexpr, SPEC: gl.constexpr):
     while work.steps != DONE:
         dk, dv = _block(call, buffers, ds_out, work, kept_slot, turn, HALF, SPEC)
         keys, heads = call.sizes.keys, call.sizes.heads // call.sizes.group
-        consumer.store_dk(call, work.block, (dk,), 64 * HALF, SPEC)
+        if SPEC.kernel == "fused":  # `attention_convert_dq` marks its blocks
+            consumer.store(call.tensors.dk, work.block, (dk,), call.sizes.sm_scale, keys, heads, 64 * HALF, SPEC.dim)
+        else:
+            consumer.store_dk(call, work.block, (dk,), 64 * HALF, SPEC)
         consumer.store(call.tensors.dv, work.block, (dv,), 1.0, keys, heads, 64 * HALF, SPEC.value_dim)
         round, turn = round + 1, turn + work.steps
         work, kept_slot = await_work(buffers.kept, round)
@@ -200,13 +203,38 @@ def attention_backward_d128(call, SPEC: gl.constexpr):
 
 
 @triton.jit
+def _test_dk(call, block, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPEC: tl.constexpr):
+    rows, columns = block.first + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    keys, heads = call.sizes.keys, call.sizes.heads // call.sizes.group
+    pointers, inside = common.packed_pointers(call.tensors.dk, block, rows, columns, keys, heads, SPEC.dim)
+    common.mark_dk(call, block, tl.load(pointers, inside, 0.0).to(tl.float32))
+
+
+@triton.jit
+def _mark_keys(call, block, dq_is_bad, SPEC: tl.constexpr):
+    """Marks all `sizes.blocks` tiles of dK from a few of their numbers, which costs less than a test in the consumers.
+
+    dK is dSᵀ Q. A bad number in Q spoils a whole column of a tile. One in dS spoils a whole row, and dQ too.
+    """
+    kv_heads, tiles = call.sizes.heads // call.sizes.group, common.tile_count(call.sizes.keys)
+    for number in range(tl.program_id(0), call.sizes.blocks, tl.num_programs(0)):
+        _test_dk(call, common.block_at(tl.cast(number, tl.int32), kv_heads, tiles, common.TILE), 1, SPEC.width, SPEC)
+    if dq_is_bad:
+        for tile in range(tiles):
+            first = tl.cast(tile, tl.int32) * common.TILE
+            _test_dk(call, common.Block(block.batch, block.head // call.sizes.group, first), common.TILE, 1, SPEC)
+
+
+@triton.jit
 def attention_convert_dq(call, SPEC: tl.constexpr):
     pdl_wait(SPEC.pdl)
     pdl_launch_dependents(SPEC.pdl)
     block = padded_block(call, PIECE)
     source = call.tensors.dq_sums + common.padded_row(call, block.batch, block.head, block.first) * SPEC.width
     sums = tl.load(source + tl.arange(0, PIECE * SPEC.width)) * call.sizes.sm_scale
-    common.mark_dq(call, block, sums.reshape(PIECE * SPEC.width // 4, 4))
+    is_bad = common.nonfinite(tl.sum(sums))
     pieces = sums.to(call.tensors.dq.dtype.element_ty).reshape(SPEC.width // PIECE, 8, 4, 8, 4, 2, 2)
     dq = pieces.permute(2, 5, 3, 0, 1, 4, 6).reshape(PIECE, SPEC.width)
     common.store_rows(call.tensors.dq, block, dq, call.sizes.queries, call.sizes.heads, SPEC.dim)
+    tl.store(call.tensors.query_marks + common.mark_place(block, call.sizes.heads, call.sizes.queries), 1, is_bad)
+    _mark_keys(call, block, is_bad, SPEC)

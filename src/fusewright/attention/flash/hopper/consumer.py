@@ -104,7 +104,9 @@ def hide_from_rows(scores, words):
     """`scores` is [64 queries, keys], and `words` [2, keys]."""
     split = scores.reshape([64 // WORD, WORD, scores.shape[1]])
     bits = 1 << gl.arange(0, WORD, gl.SliceLayout(0, gl.SliceLayout(2, split.type.layout)))
-    masked = common.hide_unless(split, words.load(gl.SliceLayout(1, split.type.layout))[:, None, :], bits[None, :, None])
+    masked = common.hide_unless(
+        split, words.load(gl.SliceLayout(1, split.type.layout))[:, None, :], bits[None, :, None]
+    )
     return gl.convert_layout(masked.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 

@@ -127,8 +127,9 @@ def _backward(steps: Steps, config: Config) -> None:
             own = tensors._replace(counter=next(counters))
             _launch(steps, config, tiling, own, first_head, min(round_heads, kv_heads - first_head))
     if is_fused:
-        converted = Tensors(dq=tensors.dq, dq_sums=tensors.dq_sums, query_marks=tensors.query_marks)
-        steps.over_rows(backward_d128.attention_convert_dq, backward_d128.PIECE.value, converted, pdl=True)
+        marks = dict(query_marks=tensors.query_marks, key_marks=tensors.key_marks)
+        own, tiles = Tensors(dq=tensors.dq, dk=tensors.dk, dq_sums=tensors.dq_sums, **marks), shared.blocks(shape.keys)
+        steps.over_rows(backward_d128.attention_convert_dq, backward_d128.PIECE.value, own, True, kv_heads * tiles)
     steps.finish(given)
 
 
