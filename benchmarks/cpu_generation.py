@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=64)
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--note", default="", help="for the results' title, such as how llama.cpp was built")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--commit", help="for the results; default: the checkout's")
     arguments = parser.parse_args()
@@ -144,8 +145,8 @@ def main() -> None:
         how = "one thread, by CPU time" if threads == 1 else f"{threads} threads, by wall time"
         title = (
             f"Real weights on {processor()}, with {how}: a prompt of {arguments.prompt_tokens} tokens and an answer of"
-            f" {arguments.new_tokens}. Loading at 4 bits includes quantising."
-        )
+            f" {arguments.new_tokens}. Loading at 4 bits includes quantising. {arguments.note}"
+        ).strip()
         record = dict(
             device=processor(), date=datetime.date.today().isoformat(), commit=arguments.commit or environment.commit(),
             versions=environment.versions(["transformers"]), tables=[dict(title=title, rows=rows)],

@@ -208,6 +208,19 @@ def test_indices_are_checked(layer):
         moe.experts(x, *layer.matrices, ids, weights, expert_map=torch.tensor([0, 9, 1]))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_an_expert_layer_and_its_gradient_under_autocast(layer, dtype):
+    layer.matrices = [moe.PackedWeight.quantize(matrix.dequantize(BF16)) for matrix in layer.matrices]
+    x, ids, weights = layer.batch(3, dtype=dtype)
+    wide, exact = x.float().requires_grad_(), x.double().requires_grad_()
+    with torch.autocast("cpu", dtype):
+        out = served(moe.experts, wide, *layer.matrices, ids, weights)
+        out.backward(x)
+    layer.assert_right(out.detach(), x, ids, weights)
+    layer.exact(exact, ids, weights).backward(x.double())
+    assert_close(wide.grad, exact.grad, 1e-2)
+
+
 def test_autocast_and_compile(inputs):
     module, x = moe.Linear(random_weight(inputs, Format(4, 64, FP32), 70, 128)), inputs.normal(2, 3, 128)
     with torch.autocast("cpu", BF16):

@@ -110,8 +110,9 @@ def _for_kernel(own: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 def _recovered(pairs: Tensor, bits: int) -> Tensor:
     """The weight's own factors, from the only slab."""
-    scales, zeros = pairs.unbind(-1)
-    return torch.stack([scales, (zeros - _centre(bits) * scales.float()).bfloat16()], -1)
+    (scales, zeros), own = pairs.unbind(-1), pairs.clone(memory_format=torch.contiguous_format)
+    own[..., 1] = zeros - _centre(bits) * scales.float()
+    return own
 
 
 def _only_slab(own: Tensor, bits: int) -> Tensor | None:

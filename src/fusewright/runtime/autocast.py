@@ -1,5 +1,8 @@
 """Autocast for our operators, which follow it as a matrix product does."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from fusewright.runtime import checks, internals
@@ -11,6 +14,18 @@ def dtype_for(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if dtype in checks.FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return dtype
+
+
+def disabled_on_cpu(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a backend in PyTorch, whose own steps autocast must leave alone."""
+
+    def run(call: Any) -> Any:
+        if not internals.may_autocast():
+            return function(call)
+        with torch.autocast("cpu", enabled=False):
+            return function(call)
+
+    return run
 
 
 def cast(tensor: torch.Tensor) -> torch.Tensor:

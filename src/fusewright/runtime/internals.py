@@ -231,7 +231,8 @@ def cpu_attention() -> Callable[..., tuple[torch.Tensor, torch.Tensor]] | None:
     """SDPA's kernel for a CPU, which also returns the LSE, and takes fewer KV heads. If None, the reference serves."""
 
     def probe() -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
-        attend, k = cast(Any, torch)._scaled_dot_product_flash_attention_for_cpu, torch.eye(8, device="cpu")
+        attend = cast(Any, torch)._scaled_dot_product_flash_attention_for_cpu
+        k = torch.eye(8, dtype=torch.float32, device="cpu")
         q, k = k.repeat(1, 4, 1, 1), torch.stack([k, 2 * k])[None]
         out, lse = attend(q, k, k, is_causal=False, attn_mask=None, scale=0.5)
         scores = 0.5 * (each := k.repeat_interleave(2, 1))

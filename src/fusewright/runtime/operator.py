@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary as has_mode
 
-from fusewright.runtime import autograd, backends, checks, dry_run, internals
+from fusewright.runtime import autocast, autograd, backends, checks, dry_run, internals
 from fusewright.runtime import target as targets
 from fusewright.runtime.internals import is_observed, is_triton_hooked, may_have_tangents
 from fusewright.runtime.plan import Output, Plan
@@ -278,7 +278,7 @@ class Operator(Generic[Call]):
         if (target := backends.target_for(label, device, target)) is None:
             if device.type == "cpu" and "cpu" in backends.on_cpu(self.package):
                 if (module := backends.load(self.package, "cpu")).unsupported(call) is None:
-                    return backends.Dispatch(label, "cpu", "cpu"), module.build(call)
+                    return backends.Dispatch(label, "cpu", "cpu"), autocast.disabled_on_cpu(module.build(call))
             return backends.Dispatch(label, "reference", "reference"), self._reference
         if tuple(map(type, call[self._count :])) != self._option_types:
             options = zip(self._conversions, call[self._count :], strict=True)

@@ -100,7 +100,7 @@ class _Int4Product:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _corrected(self, out: Tensor, x: Tensor, factors: Tensor, runs: Runs | None) -> Tensor:
-        """Adds each group's sum of x times what rounding took from its zero. In place, which autocast leaves alone."""
+        """Adds each group's sum of x times what rounding took from its zero."""
         sums = x.float().view(x.shape[0], -1, self._group_size).sum(2)
         out, lost = out.float(), factors.view(torch.float32).select(1, 1).squeeze(3)
         if runs is None:
@@ -124,11 +124,10 @@ class _DenseProduct:
         codes, factors, bias = matrix
         out = x.new_empty(x.shape[0] if runs is None else sum(runs.counts), self._rows)
         each = [(0, x, out)] if runs is None else zip(runs.experts, runs.split(x), runs.split(out), strict=True)
-        with torch.autocast("cpu", enabled=False):
-            for expert, rows, results in each:
-                for (_, some), _ in layout.chunks(1, self._rows, self._columns, 2 * codes.shape[3], x.device):
-                    plain, own = cpu_layout.read(codes, factors, slice(expert, expert + 1), some)
-                    results[:, some] = rows @ affine.decode(plain[0], *own[0].unbind(-1)).bfloat16().T
+        for expert, rows, results in each:
+            for (_, some), _ in layout.chunks(1, self._rows, self._columns, 2 * codes.shape[3], x.device):
+                plain, own = cpu_layout.read(codes, factors, slice(expert, expert + 1), some)
+                results[:, some] = rows @ affine.decode(plain[0], *own[0].unbind(-1)).bfloat16().T
         return out if bias is None else _biased(out, bias, runs)
 
 
