@@ -128,7 +128,9 @@ def _only_slab(own: Tensor, bits: int) -> Tensor | None:
 def _arrange_factors(own: Tensor, bits: int) -> Tensor:
     """[experts, groups, padded rows, 2] to `factors`."""
     experts, groups, rows, _ = own.shape
-    pieces = [(some, slice(None), within) for (some, within), _ in layout.chunks(experts, rows, 16 * groups)]
+    pieces = [
+        (some, slice(None), within) for (some, within), _ in layout.chunks(experts, rows, 8 * groups, 1, own.device)
+    ]
     factors = own.new_empty(experts, 1, groups, rows, 2)
     for piece in pieces:
         if (pairs := _only_slab(own[piece], bits)) is None:

@@ -22,7 +22,7 @@ from torch import Tensor
 from fusewright.runtime.sizes import ceil_div
 
 TILE, STEP, PAIRS = 16, 128, 16
-CHUNK = 2**22  # weights that are converted at a time, which bounds the memory that a conversion takes
+CHUNK = 2**24  # weights that are converted at a time, which bounds the memory that a conversion takes
 CPU_CHUNK = 2**19  # few enough for a CPU's caches
 
 
@@ -36,10 +36,10 @@ def allocate(
 
 
 def chunks(
-    experts: int, rows: int, columns: int, tile: int = TILE, device: torch.device | None = None
+    experts: int, rows: int, columns: int, tile: int, device: torch.device
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Indices of matching pieces: of a tensor [experts, rows, ...], and of the codes and factors."""
-    tiles, size = ceil_div(rows, tile), min(CHUNK, CPU_CHUNK) if device and device.type == "cpu" else CHUNK
+    tiles, size = ceil_div(rows, tile), min(CHUNK, CPU_CHUNK) if device.type == "cpu" else CHUNK
     tiles_at_once = max(size // (tile * columns), 1)
     experts_at_once = max(tiles_at_once // tiles, 1)
     for expert in range(0, experts, experts_at_once):
@@ -55,7 +55,7 @@ def build(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Codes and factors, from what `read` gives for each piece of [experts, rows]."""
     codes, factors = allocate(experts, rows, columns, bits, group_size, dtype, device)
-    for plain, arranged in () if codes.is_meta else chunks(experts, rows, columns):
+    for plain, arranged in () if codes.is_meta else chunks(experts, rows, columns, TILE, device):
         some_codes, some_factors = read(plain)
         codes[arranged] = arrange_codes(some_codes, bits)
         factors[arranged] = arrange_factors(some_factors, group_size)

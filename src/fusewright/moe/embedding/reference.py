@@ -13,7 +13,7 @@ def embedding(ids: Tensor, weight: PackedWeight) -> Tensor:
     tile = layout.TILE if is_tiled else 2 * weight.codes.shape[3]
     out = ids.new_empty((*ids.shape, columns), dtype=torch.float32)
     ids, rows = ids.flatten(), out.view(-1, columns)
-    step = max(layout.CHUNK // (tile * columns), 1)
+    step = max(layout.CPU_CHUNK // (tile * columns), 1)
     for first in range(0, len(ids), step):
         some = ids[first : first + step]
         tiles, which = (some // tile).unique(return_inverse=True)
