@@ -114,6 +114,18 @@ def attend(dim: int) -> Step:
     )
 
 
+def kv_cache(operator: str) -> Step:
+    caches, table = values(2, PAGES, 16, 4, 128), values(4096, 128, dtype=torch.float32)
+    return {
+        "decode": lambda n: attention.decode(
+            values(n, 1, 32, 128), *caches, indices(n, value=999), page_table=indices(n, PAGES)
+        ),
+        "append": lambda n: attention.append(
+            values(n, 32, 128), *values(2, n, 4, 128), *caches, indices(n, value=-1), indices(n), table
+        ),
+    }[operator]
+
+
 def triangles(dim: int, dtype: torch.dtype = torch.bfloat16) -> Step:
     layer = trimul.TriangleMultiplication(dim, device=environment.default_device(), dtype=dtype)
     return lambda length: layer(values(1, length, length, dim, dtype=dtype), values(1, length, length))
@@ -137,6 +149,7 @@ CASES = {
     "moe.experts/training": Case(partial(expert_layer, "experts", training=True), 512),
     "attention.IntervalMask": Case(prepare_mask, 1024),
     **{f"attention.attention/{dim}": Case(partial(attend, dim), 1024) for dim in (64, 128, 256)},
+    **{f"attention.{name}": Case(partial(kv_cache, name), 64) for name in ("decode", "append")},
     **{f"trimul/{dim}": Case(partial(triangles, dim), 64) for dim in (128, 256)},
     "trimul/128-fp32": Case(partial(triangles, 128, torch.float32), 64),
 }

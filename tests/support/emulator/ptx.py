@@ -107,11 +107,13 @@ INSTRUCTIONS = {  # each takes the opcode's modifiers and the source operands
     r"fma" + _FLOAT: _arithmetic(lambda a, b, c: a * b + c),
     r"rcp\.approx\.ftz\.f32": _arithmetic(numpy.reciprocal),
     r"ex2\.approx(\.ftz)?\.f32": _arithmetic(numpy.exp2),
+    r"lg2\.approx(\.ftz)?\.f32": _arithmetic(numpy.log2),
     r"cvt\.rn\.b?f16x2\.f32": _pack_floats,
     r"tanh\.approx\.f32": _arithmetic(numpy.tanh),
     r"cvt\.rn\.f16x2\.e4m3x2": lambda modifiers, pairs: _E4M3[pairs.astype("u2").view("u1")].view("u4"),
     r"ld\.global\.u8": _load_byte,
     r"vote\.sync\.any\.pred": lambda modifiers, votes, _: votes.reshape(-1, 32).any(1).repeat(32),
+    r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": lambda modifiers, a: a.view("u2").reshape(-1, 8, 8).swapaxes(1, 2).ravel().view("u4"),
     r"shfl\.sync\.bfly\.b32": _butterfly,
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32": _mma,
     r"(cp\.async\.bulk\.)?prefetch\..*|setmaxnreg\..*": None,  # no result depends on these

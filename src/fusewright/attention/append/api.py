@@ -108,7 +108,7 @@ APPEND: Operator[Append] = Operator(
 )
 
 
-def write(
+def append(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
@@ -166,13 +166,3 @@ def write(
         return APPEND(call, 1)[0]
     new_q, new_k, new_v = APPEND(call)
     return new_q, new_k, new_v if norm_v else v
-
-
-def append(
-    q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, keys: Tensor, values: Tensor,
-    positions: Tensor, cos_sin: Tensor, eps: float,
-) -> Tensor:  # fmt: skip
-    """For a cache [B, KV heads, capacity, D], until the fused step calls `attention.append`."""
-    slots = torch.arange(len(q), device=q.device) * keys.shape[2] + positions
-    caches = keys.transpose(1, 2), values.transpose(1, 2)
-    return write(q, k, v, *caches, slots, positions, cos_sin, q_weight=q_weight, k_weight=k_weight, eps=eps)

@@ -49,6 +49,11 @@ class Decode(NamedTuple):
         return UNLIMITED if self.ring and self.reach <= self.capacity else self.capacity
 
 
+def _check_cap(soft_cap: float) -> None:
+    if not 1e-30 <= soft_cap <= 1e30:
+        raise ValueError(f"soft_cap is {soft_cap}; accepted: a finite positive number from 1e-30 to 1e30, or None")
+
+
 def outputs(call: Decode) -> list[Output]:
     checks.tensor("q", call.q, checks.FLOAT_DTYPES, "requests", "queries", "heads", "head_dim")
     requests, queries, heads, dim = call.q.shape
@@ -65,6 +70,8 @@ def outputs(call: Decode) -> list[Output]:
     checks.tensor("out", call.out, (call.q.dtype,), *call.q.shape)
     if not -1e30 <= call.sm_scale <= 1e30:
         raise ValueError(f"sm_scale is {call.sm_scale}; accepted: a finite number, up to 1e30 in size")
+    if call.soft_cap:
+        _check_cap(call.soft_cap)
     if call.ring and call.window >= UNLIMITED:
         raise ValueError("window is None; accepted with ring=True: the number of keys that a query sees")
     checks.same_device(**{name: getattr(call, name) for name in DECODE.tensor_names})
@@ -96,7 +103,7 @@ DECODE: Operator[Decode] = Operator("attention_decode", Decode, outputs, _refere
 DECODE_OUT = Operator("attention_decode_out", Decode, outputs, _reference, mutates=("out",), guard=_guard, **_shared)
 
 
-def attend(
+def decode(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -150,8 +157,7 @@ def attend(
         checks.integer("window", window, 1)
     if soft_cap is not None:
         checks.number("soft_cap", soft_cap)
-        if not 1e-30 <= soft_cap <= 1e30:
-            raise ValueError(f"soft_cap is {soft_cap}; accepted: a finite positive number from 1e-30 to 1e30, or None")
+        _check_cap(soft_cap)
     if (is_compiling() or internals.may_autocast()) and q.dtype != getattr(k_cache, "dtype", None):
         q = autocast.cast(q)
     call = Decode(
@@ -162,8 +168,3 @@ def attend(
         lse = DECODE_OUT(call)[0]
         return (out, lse) if return_lse else out
     return tuple(DECODE(call)) if return_lse else DECODE(call, 1)[0]
-
-
-def decode(q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """For a cache [B, KV heads, capacity, D], until the fused step calls `attention.decode`."""
-    return attend(q[:, None], keys.transpose(1, 2), values.transpose(1, 2), lengths, sm_scale=scale)[:, 0]

@@ -39,7 +39,7 @@ def exact(
 
 @dataclass(frozen=True)
 class Decode:
-    lengths: tuple[int, ...] = (300, 0, 1, 65)
+    lengths: tuple[int, ...] = (600, 0, 1, 65)
     queries: int = 1
     heads: int = 6
     kv_heads: int = 2
@@ -122,7 +122,7 @@ CASES = {
     "paged": Decode(),
     "dense": Decode((330,), heads=16, dim=128, page_size=None, layout="transposed"),
     "short": Decode((40, 7, 0), dim=80, page_size=None, dtype=torch.float16, given_out=True),
-    "speculative": Decode((270, 2, 65), queries=3, page_size=3, window=200, sinks=True, layout="padded"),
+    "speculative": Decode((600, 2, 65), queries=3, page_size=3, window=550, sinks=True, layout="padded"),
     "many-rows": Decode((260, 9), queries=8, heads=10, kv_heads=1, dim=32, page_size=1, causal=False),
     "ring": Decode((700, 30, 251), queries=2, page_size=None, window=250, ring=True, soft_cap=5.0),
     "paged-ring": Decode((100, 0, 33), page_size=8, window=32, ring=True, sinks=True),

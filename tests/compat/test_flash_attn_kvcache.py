@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from fusewright.attention.flash.reference import attend
+from fusewright.compat.flash_attn import flash_attn_with_kvcache
+from fusewright.harness import accuracy
+
+OPTIONS = [
+    dict(),
+    dict(causal=True, softcap=2.0, softmax_scale=0.3),
+    dict(window_size=(5, 1), rotary_interleaved=False),
+    dict(causal=True, window_size=(3, 2)),
+]
+
+
+def plain(q, k, v, causal=False, window_size=(-1, -1), softcap=0.0, softmax_scale=32**-0.5, **_):
+    """One request, by FlashAttention's documented rule."""
+    ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+    left, right = (size if size >= 0 else 1000 for size in window_size)
+    visible = ((ahead >= -left) & (ahead <= (0 if causal else right))).to(q.device)
+    out, lse = attend(*(each[None].double() for each in (q, k, v)), visible[None, None], softmax_scale, softcap)
+    return out[0], lse[0].masked_fill(lse[0] == -torch.inf, torch.inf)
+
+
+def turned(x, angles, interleaved):
+    first, second = (slice(0, 16, 2), slice(1, 16, 2)) if interleaved else (slice(8), slice(8, 16))
+    new, pairs = x.clone(), torch.complex(x[..., first].float(), x[..., second].float()) * angles[:, None]
+    new[..., first], new[..., second] = pairs.real, pairs.imag
+    return new
+
+
+def random(device, *shape):
+    return torch.randn(shape, dtype=torch.float16, device=device)
+
+
+def assert_agree(out, lse, expected):
+    assert accuracy.relative_error(out, expected[0]).max() <= accuracy.PRODUCT
+    assert accuracy.absolute_error(lse, expected[1]).max() <= accuracy.PRODUCT
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("addressing, new", [("dense", 3), ("indexed", 2), ("paged", 3), ("paged", 1)])
+def test_new_tokens_are_rotated_written_and_seen(single_kernel_backend, device, options, addressing, new):
+    q, (k, v), before = random(device, 2, 3, 4, 32), random(device, 2, 2, new, 2, 32), [21, 0]
+    caches = random(device, 2, 6, 8 if addressing == "paged" else 24, 2, 32)
+    table = torch.tensor({"dense": [[0], [1]], "indexed": [[4], [2]], "paged": [[5, 0, 3], [1, 4, 2]]}[addressing])
+    table = table.int().to(device)
+    where = dict(dense={}, indexed=dict(cache_batch_idx=table[:, 0]), paged=dict(block_table=table))[addressing]
+    angles = torch.polar(torch.ones(24, 8), torch.randn(24, 8) * 3).to(device)
+    wanted, interleaved = caches[:, table].flatten(2, 3), options.get("rotary_interleaved", True)
+    out, lse = flash_attn_with_kvcache(
+        q, *caches, k, v, angles.real, angles.imag, torch.tensor(before, device=device).int(), **where, **options,
+        return_softmax_lse=True,
+    )  # fmt: skip
+    for request, start in enumerate(before):
+        wanted[0, request, start : start + new] = turned(k[request], angles[start : start + new], interleaved)
+        wanted[1, request, start : start + new] = v[request]
+        query = turned(q[request], angles[start : start + (3 if options else 1)], interleaved)
+        assert_agree(out[request], lse[request], plain(query, *wanted[:, request, : start + new], **options))
+    torch.testing.assert_close(caches[:, table].flatten(2, 3), wanted)
+
+
+@pytest.mark.parametrize("length", [None, 7])
+def test_one_length_for_all(device, length):
+    q, caches = random(device, 2, 2, 4, 32).requires_grad_(), random(device, 2, 2, 12, 2, 32)
+    out, lse = flash_attn_with_kvcache(q, *caches, cache_seqlens=length, return_softmax_lse=True)
+    assert_agree(out[1], lse[1], plain(q[1], *caches[:, 1, :length]))
+    assert torch.equal(flash_attn_with_kvcache(q, *caches, cache_seqlens=length), out)
+
+
+@pytest.mark.parametrize(
+    "named, message",
+    [
+        (dict(alibi_slopes=torch.ones(4)), "alibi_slopes"),
+        (dict(cache_leftpad=torch.ones(2)), "cache_leftpad"),
+        (dict(cache_seqlens=12), "cache_seqlens holds 12; accepted: 0 to 11"),
+        (dict(cache_seqlens=None), "cache_seqlens is None"),
+        (dict(v=None), "v is a NoneType"),
+        (dict(rotary_cos=torch.ones(12, 8)), "rotary_sin is a NoneType"),
+        (dict(softcap=-1.0), "soft_cap is -1.0"),
+        (dict(cache_batch_idx=torch.ones(2).int(), block_table=torch.ones(2, 1).int()), "cache_batch_idx is given"),
+    ],
+)
+def test_bad_input_raises_before_anything_is_written(named, message):
+    caches, (k, v) = torch.zeros(2, 2, 12, 2, 32).half(), random("cpu", 2, 2, 1, 2, 32)
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn_with_kvcache(random("cpu", 2, 1, 4, 32), *caches, **dict(k=k, v=v, cache_seqlens=3) | named)
+    assert not caches.any()
