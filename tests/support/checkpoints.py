@@ -45,8 +45,8 @@ def stock_model(settings, dtype=torch.bfloat16):
     import transformers
 
     settings = {key: value for key, value in copy.deepcopy(settings).items() if key != "torch_dtype"}
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
-        settings["model_type"] = architectures.get(settings["model_type"]).runs_as[0]
+    if (architecture := architectures.get(settings["model_type"])).runs_as and not architecture.towers:
+        settings["model_type"] = architecture.runs_as[0]
     kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=()):
         torch.manual_seed(0)

@@ -146,6 +146,7 @@ def test_a_scaled_embedding_follows_a_cast(original, logits, tmp_path):
         ("gemma4_text", dict(hidden_activation="relu"), "hidden_activation is 'relu'"),
         ("gemma4_text", dict(rope_parameters=dict(full_attention=dict(rope_type="su"))), "rope_parameters is 'su'"),
         ("minimax_m2", dict(scoring_func="softmax"), "scoring_func is 'softmax'"),
+        ("minimax", dict(architectures=["MiniMaxForCausalLM"]), "architectures is .'MiniMaxForCausalLM"),
         ("phi3", dict(rope_traditional=True), "rope_traditional is True"),
         ("kimi_k2", dict(moe_layer_freq=2), "moe_layer_freq is 2"),
         ("gemma3", dict(text_config=None), "text_config is None"),
@@ -173,6 +174,11 @@ def test_a_model_with_such_a_setting_runs_its_own_forward(model_type, settings, 
     with pytest.raises(layers.Unsupported, match=reason):
         architectures.find(model_type).decoder(model)
     assert make_decoder(model, 1, 32, "native", False)[2] is not None
+
+
+def test_a_window_that_no_text_reaches_is_no_obstacle(transformers):
+    model = stock_model(tiny_settings("llama", sliding_window=320, max_position_embeddings=320))
+    assert make_decoder(model, 1, 32, "native", False)[2] is None
 
 
 @pytest.mark.parametrize(("model_type", "kind"), [("minicpm3", "longrope"), ("phi3", "su")])

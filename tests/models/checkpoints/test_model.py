@@ -26,7 +26,7 @@ def test_generation_with_a_cache_padding_and_beams(model_type, original, ids):
     assert model.generate(ids[:1], num_beams=2, **options).shape == (1, 15)
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3", "gemma4_text", "gpt_oss"])
 def test_copies_pickles_and_state_dicts(model_type, original, logits, tmp_path):
     model = models.load(original(model_type), bits=4, device="cpu")
     expected = logits(model)

@@ -143,7 +143,7 @@ class Architecture:
             raise layers.Unsupported(f"its layer_types has {min(others)}")
         if not kinds and getattr(config, "attention_chunk_size", None):
             raise layers.Unsupported("its config has an attention_chunk_size")
-        if size and self.slides == ("all" if kinds else "none"):
+        if size and size < config.max_position_embeddings and self.slides == ("all" if kinds else "none"):
             raise layers.Unsupported(f"its masks and its cache disagree on its sliding window of {size} tokens")
 
     def published_name(self, name: str) -> str:

@@ -58,9 +58,7 @@ def _typed(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
             typed[field.name] = float(typed[field.name])
     if typed.get("head_dim") is None:  # null would replace the one that a config derives
         typed.pop("head_dim", None)
-    if (
-        isinstance(rope := typed.get("rope_scaling"), dict) and "type" in rope
-    ):  # some classes would ignore this older key
+    if isinstance(rope := typed.get("rope_scaling"), dict) and "type" in rope:  # some classes ignore this older key
         typed["rope_scaling"] = dict(rope_type=rope["type"]) | rope
     return typed
 
@@ -152,7 +150,8 @@ def _warn_of_ignored(settings: Mapping[str, Any], assumed: Mapping[str, Any]) ->
 def stored_settings(
     config: Any, packings: Mapping[str, Packing], sizes: Mapping[str, int], is_rearranged: bool
 ) -> dict[str, Any]:
-    """
+    """`config.json` for a save. Warns of any setting that mlx-lm is known to ignore.
+
     Args:
         packings, sizes: by MLX's names. The first has only the packed modules, and the second counts weights.
         is_rearranged: whether MLX stores any weight in another shape than transformers does.
