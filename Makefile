@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint compile api readme
+.PHONY: run test test-vllm lint compile api readme
 
 # Checks each operator, and times one small case of each family.
 run: $(VENV)/installed
@@ -10,6 +10,10 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest
+
+# The plugin in vLLM's real engine, on a CPU. vLLM gets an environment of its own, which shares the tests' torch.
+test-vllm: $(VENV)/vllm/installed
+	$(VENV)/vllm/bin/python -m pytest tests/in_vllm
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -35,6 +39,10 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/vllm/installed: $(VENV)/installed-test .ci/install-vllm
+	.ci/install-vllm $(VENV) $(VENV)/vllm
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip

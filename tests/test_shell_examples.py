@@ -8,6 +8,7 @@
 | Other `fusewright` commands | It runs |
 | `torchrun` | Its module runs as one process; `test_torchrun.py` starts two |
 | A script | It must exist, and name each option. Most scripts have a test that runs them at small sizes |
+| `vllm` | Where vLLM is installed, `in_vllm/test_start.py` parses its arguments |
 | `make`, `pytest`, `pip`, `source` | The targets, paths, extras and environment must exist |
 """
 
@@ -103,13 +104,18 @@ def find_extras(request, verb, flag, requirement):
     assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
 
 
+def find_serving(request, command, *arguments):
+    """`tests/in_vllm` parses these with vLLM itself."""
+    assert command in ("serve", "bench", "chat")
+
+
 def find_environment(request, script):
     assert f"VENV ?= {script.removesuffix('/bin/activate')}\n" in (ROOT / "Makefile").read_text()
 
 
 PROGRAMS = dict(
     fusewright=run_fusewright, torchrun=run_torchrun, python=find_script, make=find_targets, pytest=find_tests,
-    pip=find_extras, source=find_environment,
+    vllm=find_serving, pip=find_extras, source=find_environment,
 )  # fmt: skip
 
 

@@ -2,12 +2,13 @@
 
 | File | Job |
 |---|---|
-| `config.py` | Recognises a checkpoint. Only this and `versions.py` are imported for other models |
+| `config.py` | Recognises a checkpoint. Other models import only this, `versions.py` and `caches.py` |
+| `source.py` | Opens it |
 | `loader.py` | Builds vLLM's model, and calls the rest in order |
 | `placing.py`, `cutting.py` | Find and cut out the part of each matrix that a rank holds |
 | `linear.py`, `experts.py` | The quantised layers |
-| `grouped.py`, `latent.py` | The attention backends |
-| `fusing.py` | One kernel in place of several of vLLM's, around attention and norms |
+| `grouped.py`, `latent.py`, `caches.py` | The attention backends, and MLA's cache formats |
+| `fusing/` | One kernel in place of several of vLLM's, around attention, norms and routers |
 | `warming.py` | Compiles kernels before the first request |
 | `versions.py` | All that differs between vLLM's releases |
 """

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils import config as vllm_configs
 
-from fusewright.vllm import versions
+from fusewright.vllm import caches, versions
 
 NAME = "fusewright"
 
@@ -101,6 +101,7 @@ def _recognising(stock: type) -> type:
 
 
 def register() -> None:
+    versions.register_cache_dtype(caches.MXFP4)
     register_quantization_config(NAME)(FusewrightConfig)
     parsers = vllm_configs._CONFIG_FORMAT_TO_CONFIG_PARSER  # vLLM's own way to replace one warns at every start
     if not hasattr(parsers["hf"], "stands_for"):

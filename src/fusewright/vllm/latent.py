@@ -45,6 +45,24 @@ class Impl(common.MLACommonImpl):
         q, step = q if isinstance(q, Tensor) else torch.cat(q, -1), metadata.decode
         return self.decode(q, self.cache(data, layer._k_scale), step.seq_lens, step.block_table), None
 
+    def _compute_prefill_context(self, q: Tensor, data: Tensor, metadata: Any, scale: Tensor) -> Any:
+        """Attention from a prompt's new tokens to its cached ones, and its LSE. vLLM cannot read rows in MXFP4."""
+        if self.kv_cache_dtype != caches.MXFP4:
+            return super()._compute_prefill_context(q, data, metadata, scale)
+        prompts, page_size, totals = metadata.prefill, data.shape[1], None
+        for chunk in prompts.chunked_context.chunks:
+            requests = chunk.token_to_seq[: chunk.num_context_tokens].long()
+            places = torch.arange(len(requests), device=q.device) - chunk.cu_seq_lens[requests] + chunk.starts[requests]
+            pages = prompts.block_table[chunk.request_slice][requests, places // page_size].long()
+            rows = mla.gather(self.cache(data, scale), pages * page_size + places % page_size, q.dtype)
+            expanded = self.kv_b_proj(rows[:, : self.kv_lora_rank])[0].unflatten(1, (self.num_heads, -1))
+            k, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], -1)
+            k = self._concat_k_nope_k_pe(k, rows[:, None, self.kv_lora_rank :])
+            found = prompts.prefill_backend.run_prefill_context_chunk(chunk=chunk, q=q[chunk.token_slice], k=k, v=v)
+            totals = totals or common.init_mla_context_partial(prompts.chunked_context, *found, num_tokens=len(q))
+            common.accumulate_mla_context_chunk(chunk, *found, *totals)
+        return totals
+
     def decoding_work(
         self, vllm_config: Any, cache: mla.LatentCache, table: Tensor, dtype: torch.dtype
     ) -> warming.Work:
@@ -57,7 +75,7 @@ class Impl(common.MLACommonImpl):
         return [(functools.partial(step, 1 + more), batches) for more in range(warming.longest_query(vllm_config))]
 
 
-class Backend(common.MLACommonBackend):
+class Backend(versions.BackendSizes, common.MLACommonBackend):
     supported_dtypes = list(checks.HALF_DTYPES)
     supported_kv_cache_dtypes = list(caches.FORMATS)
 
@@ -80,12 +98,6 @@ class Backend(common.MLACommonBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return PAGE_SIZE
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
-    ) -> tuple[int, ...]:
-        return num_blocks, block_size, caches.row_size(cache_dtype_str, head_size)
 
 
 def select(vllm_config: Any, model_config: Any) -> Any:

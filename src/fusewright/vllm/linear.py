@@ -1,5 +1,6 @@
 """vLLM's linear layers, embeddings and heads on packed weights."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
@@ -19,6 +20,7 @@ from fusewright.vllm.cutting import Matrix
 
 LAYERS = (LinearBase, VocabParallelEmbedding)
 UNPLACED = -1
+MAX_LOGITS = 2048  # rows for which a head is warmed: vLLM seldom wants more, and they would take gigabytes
 
 
 def row_labels(rows: int) -> Tensor:
@@ -80,6 +82,32 @@ class LinearMethod(LinearMethodBase):
         return moe.embedding(ids, weight, layer.params_dtype)
 
 
+class Joined(nn.Module):
+    """Layers that vLLM keeps apart, though they have one input, in one launch."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__()
+        joined = copy.copy(parts[0])
+        joined.weight = moe.PackedWeight.cat([part.weight for part in parts])  # type: ignore[misc]
+        self.parts, self.quant_method = [joined], LinearMethod()
+        self.sizes = [part.weight.shape[0] for part in parts]
+
+    @classmethod
+    def of(cls, *layers: Any) -> "Joined | None":
+        """None unless all are packed alike, and have no bias."""
+        parts = [part for layer in layers for part in layer.parts]
+        if len(parts) > len(layers) or any(layer.bias is not None for layer in layers):
+            return None
+        kinds = {
+            (each.bits, each.group_size, each.mode) if isinstance(each, moe.PackedWeight) else None
+            for each in (part.weight for part in parts)
+        }
+        return cls(parts) if len(kinds) == 1 and None not in kinds else None
+
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        return self.parts[0](x, None).split(self.sizes, -1)
+
+
 def formats(layer: nn.Module) -> Hashable:
     """Equal for layers that take the same kernels."""
     return tuple(warming.format_of([part.weight, part.padding]) for part in getattr(layer, "parts", ()))
@@ -98,6 +126,10 @@ def work(model: nn.Module, like: Tensor, sizes: Sequence[int]) -> warming.Work:
 
     layers = [layer for layer in model.modules() if isinstance(getattr(layer, "quant_method", None), LinearMethod)]
     distinct = {(formats(layer), getattr(layer, "bias", None) is None): layer for layer in layers}
-    tables = [layer for layer in layers if type(layer) is VocabParallelEmbedding]
-    steps = [functools.partial(multiply, layer) for layer in distinct.values()]
-    return [(step, sizes) for step in (*steps, *(functools.partial(look_up, layer) for layer in tables))]
+    few = [size for size in sizes if size <= MAX_LOGITS]
+    products = [
+        (functools.partial(multiply, layer), few if isinstance(layer, VocabParallelEmbedding) else sizes)
+        for layer in distinct.values()
+    ]
+    tables = [layer for layer in layers if isinstance(layer, VocabParallelEmbedding)]
+    return products + [(functools.partial(look_up, layer), sizes) for layer in tables]

@@ -19,7 +19,7 @@ import fusewright
 from fusewright.vllm import config, experts, grouped, latent, linear, placing, warming
 from fusewright.vllm.fusing import grouped as fused_grouped
 from fusewright.vllm.fusing import latent as fused_latent
-from fusewright.vllm.fusing import norms, operators
+from fusewright.vllm.fusing import norms, operators, routers
 from fusewright.vllm.source import OPTIONS, Source
 
 LOAD_FORMATS = ("auto", "hf", "safetensors")
@@ -53,7 +53,7 @@ def _fuse_attention(model: Any, vllm_config: Any) -> str:
     layers = [module for module in model.modules() if type(module) is Attention]
     served = sum(grouped.take_over(layer, warm) for layer in layers)
     served += sum(isinstance(getattr(module, "impl", None), latent.Impl) for module in model.modules())
-    fused = sum(fused_grouped.fuse(module) or fused_latent.fuse(module, warm) for module in model.modules())
+    fused = sum(fused_grouped.fuse(module) or fused_latent.fuse(module, warm) for module in list(model.modules()))
     operators.cut_graphs(vllm_config.compilation_config)
     return f"{served} attention layers, {fused} of them fused with RoPE"
 
@@ -74,6 +74,22 @@ def _key_compiled_graphs(model: Any, vllm_config: Any) -> None:
     vllm_config.additional_config[config.NAME] = vllm_config.additional_config.get(config.NAME, "") + digest
 
 
+def _put_kernels_in(model: Any, vllm_config: Any, routing: dict[str, Any] | None, like: torch.Tensor) -> None:
+    """Those beside the products, and then compiles all. `like` has the activations' dtype and device."""
+    runners = [module for module in model.modules() if isinstance(module, MoERunner)]
+    routes = [experts.take_over_routing(runner, routing) for runner in runners]
+    with_dense_router = [runner for runner in runners if routing is not None and routers.fuse(runner, like.dtype)]
+    summary = _fuse_attention(model, vllm_config) if _may_take_attention(vllm_config) else "no attention layer"
+    fused_norms = _fuse_norms(model, vllm_config, runners)
+    _key_compiled_graphs(model, vllm_config)
+    logger.info("fusewright runs the linear layers, %d layers of experts and %s", len(runners), summary)
+
+    sizes = warming.sizes_up_to(vllm_config.scheduler_config.max_num_batched_tokens)
+    gathered = warming.sizes_up_to(sizes[0] * vllm_config.parallel_config.data_parallel_size)
+    work = linear.work(model, like, sizes) + experts.work(runners, routes, like, gathered)
+    warming.warm(work + routers.work(with_dense_router, like) + norms.work(fused_norms, like, sizes))
+
+
 class Loader(BaseModelLoader):
     def open(self, model_config: Any, device: torch.device) -> Source:
         options = self.load_config.model_loader_extra_config
@@ -90,24 +106,13 @@ class Loader(BaseModelLoader):
             )
         self._device = torch.device(self.load_config.device or vllm_config.device_config.device)
         self._source = self.open(model_config, self._device)
-        model_config.hf_config.tie_word_embeddings = self._source.is_tied
-        takes_attention = _may_take_attention(vllm_config)
-        backend = latent.select(vllm_config, model_config) if takes_attention else None
+        self._source.complete(model_config.hf_config)
+        backend = latent.select(vllm_config, model_config) if _may_take_attention(vllm_config) else None
         with _selecting(vllm_config.attention_config, backend):
             model = super().load_model(vllm_config, model_config, prefix)
-
-        runners = [module for module in model.modules() if isinstance(module, MoERunner)]
-        routes = [experts.take_over_routing(runner, self._source.routing) for runner in runners]
+        routing = self._source.routing
         del self._source
-        summary = _fuse_attention(model, vllm_config) if takes_attention else "no attention layer"
-        fused_norms = _fuse_norms(model, vllm_config, runners)
-        _key_compiled_graphs(model, vllm_config)
-        logger.info("fusewright runs the linear layers, %d layers of experts and %s", len(runners), summary)
-        like = torch.empty(0, dtype=model_config.dtype, device=self._device)
-        sizes = warming.sizes_up_to(vllm_config.scheduler_config.max_num_batched_tokens)
-        gathered = warming.sizes_up_to(sizes[0] * vllm_config.parallel_config.data_parallel_size)
-        work = linear.work(model, like, sizes) + experts.work(runners, routes, like, gathered)
-        warming.warm(work + norms.work(fused_norms, like, sizes))
+        _put_kernels_in(model, vllm_config, routing, torch.empty(0, dtype=model_config.dtype, device=self._device))
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:

@@ -8,7 +8,7 @@ holds on this rank. Only then is a matrix read, and only if this rank needs it.
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +101,15 @@ def _columns(layer: Any) -> tuple[int, int]:
     return 0, layer.input_size
 
 
+def _check_biases(layers: Iterable[Any], weights: Sequence[Weight]) -> None:
+    """vLLM skips a bias that its model has no place for, and would give wrong results."""
+    names = {each.name for each in weights}
+    for layer in (layer for layer in layers if getattr(layer, "bias", None) is None):
+        for number in filter(None, (layer.weight >> ROW_BITS).unique().tolist()):
+            if (bias := weights[number - 1].name.removesuffix("weight") + "bias") in names:
+                raise ValueError(f"the checkpoint has {bias}, and vLLM's model has no bias there")
+
+
 def load(model: Any, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> None:
     """Fills all of the model but its experts."""
     for module in model.modules():
@@ -110,6 +119,7 @@ def load(model: Any, weights: Sequence[Weight], dtype: torch.dtype, device: torc
     layers = {name: module for name, module, method in methods if isinstance(method, linear.LinearMethod)}
     with _intercepting(model, layers, weights):
         model.load_weights(_offered(weights))
+    _check_biases(layers.values(), weights)
 
     made: dict[int, list[linear.Part]] = {}  # a tied head shares its embedding's
     for layer in layers.values():

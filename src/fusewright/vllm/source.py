@@ -27,7 +27,7 @@ class Source:
 
     def __init__(self, checkpoint: reading.Checkpoint) -> None:
         weights, kind = published.weights(checkpoint), checkpoint.architecture.experts
-        self.is_tied = checkpoint.config.tie_word_embeddings
+        self._config, self._fixed = checkpoint.config, checkpoint.architecture.fixed
         self.routing = kind.routing(checkpoint.config) if kind is not None and kind.routing is not None else None
         self.weights = [Weight(each.name, each.shape, each.read) for each in weights if each.slot.experts is None]
         self._tables: dict[int, dict[str, published.Published]] = {}
@@ -51,6 +51,17 @@ class Source:
 
         folder = folders.find(name, revision, vet=lambda small: reading.vet(small, widths(small), None))
         return cls(reading.Checkpoint(folder, widths(folder), dtype, device))
+
+    def complete(self, config: Any) -> None:
+        """Puts in vLLM's config what its models would miss, some of them without a word."""
+        checks.option("in vLLM, rope_interleave", getattr(config, "rope_interleave", True), (True,))
+        config.tie_word_embeddings = self._config.tie_word_embeddings  # the weights may contradict config.json
+        for name, (usual, *_) in self._fixed.items():
+            if not hasattr(config, name):
+                setattr(config, name, usual)
+        if (beta := self._config.rope_parameters.get("llama_4_scaling_beta")) is not None:
+            length = self._config.rope_parameters["original_max_position_embeddings"]
+            config.llama_4_scaling = dict(beta=beta, original_max_position_embeddings=length)
 
     def experts(self, layer: int, ids: Sequence[int]) -> Tables:
         if layer not in self._tables:

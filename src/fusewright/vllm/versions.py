@@ -1,8 +1,13 @@
 """The releases of vLLM that the plugin supports, and what differs between them. Importing this is cheap."""
 
+import dataclasses
 import functools
 from importlib import metadata
 from typing import Any
+
+import torch
+
+from fusewright.vllm import caches
 
 OLDEST, NEWEST = (0, 26), (0, 36)
 
@@ -34,6 +39,42 @@ def register_backend(name: str, path: str) -> Any:
     name = backend_name(name)
     register_backend(AttentionBackendEnum[name] if name in AttentionBackendEnum.__members__ else name, path)
     return AttentionBackendEnum[name]
+
+
+def register_cache_dtype(name: str) -> None:
+    """A cache of bytes that only our backend reads. 0.26's list of formats is closed."""
+    if installed() != NEWEST:
+        return
+    from vllm.config import cache
+
+    class Handler:
+        def torch_dtype(self) -> torch.dtype:
+            return torch.uint8
+
+        def quant_mode(self) -> Any:
+            from vllm.v1.kv_cache_interface import KVQuantMode
+
+            return KVQuantMode.CUSTOM
+
+    if name not in cache.KV_CACHE_DTYPES:
+        cache.register_kv_cache_dtype(name)(type("Handler", (Handler,), dict(name=name)))
+
+
+class BackendSizes:
+    """How a backend gives the size of a cached row."""
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        """0.26 asks this."""
+        return num_blocks, block_size, caches.row_size(cache_dtype_str, head_size)
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """0.36 asks this."""
+        row = caches.row_size(spec.cache_dtype_str or "auto", spec.head_size)
+        return dataclasses.replace(spec, state_content_bytes=row * spec.dtype.itemsize)
 
 
 class ExpertsMethodDefaults:

@@ -16,6 +16,7 @@ from fusewright import attention
 from fusewright.vllm import grouped, warming
 from fusewright.vllm.fusing import operators
 
+ARGUMENTS = {"positions", "hidden_states"}
 CHILDREN = {"qkv_proj", "rotary_emb", "attn", "o_proj"}
 NORMS = {"q_norm", "k_norm"}
 WEIGHT_OFFSETS = {RMSNorm: 0.0, GemmaRMSNorm: 1.0}
@@ -60,8 +61,13 @@ class Fused(nn.Module):
     attn: Any
     qkv_proj: Any
     o_proj: Any
+    argument_names: tuple[str, ...]  # models differ in their order
 
-    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+    def forward(self, *arguments: Tensor, **named: Tensor) -> Tensor:
+        given = {self.argument_names[place]: argument for place, argument in enumerate(arguments)} | named
+        if len(given) > len(ARGUMENTS):
+            return super().forward(*arguments, **named)
+        positions, hidden_states = given["positions"], given["hidden_states"]
         qkv, _ = self.qkv_proj(hidden_states)
         output = qkv.new_empty(qkv.shape[0], self.attn.num_heads, self.attn.head_size)
         torch.ops.fusewright_vllm.grouped_attention(qkv, positions, output, _encode_layer_name(self.attn.layer_name))
@@ -110,7 +116,7 @@ def _only_connects_children(module: Any, has_norms: bool) -> bool:
         expected |= dict(q_norm=[q], k_norm=[k])
     with _replacing_children(module, {name: stand_in(name, result) for name, result in results.items()}):
         try:
-            inputs["result"], expected["result"] = [module.forward(positions, x.clone())], [out]
+            inputs["result"], expected["result"] = [module.forward(positions=positions, hidden_states=x.clone())], [out]
         except (AttributeError, TypeError, RuntimeError):  # it wants more of its children, or other arguments
             return False
     return inputs.keys() == expected.keys() and all(
@@ -132,18 +138,17 @@ def _norm_options(q_norm: Any, k_norm: Any, head_size: int) -> dict[str, Any] | 
 def fuse(module: Any) -> bool:
     """If the module is an attention block of the usual form, on our backend. Returns whether it was."""
     children = {name for name, _ in module.named_children()}
-    if children not in (CHILDREN, CHILDREN | NORMS) or not isinstance(module.attn.impl, grouped.Impl):
+    if children not in (CHILDREN, CHILDREN | NORMS) or not isinstance(getattr(module.attn, "impl", None), grouped.Impl):
         return False
     layer, rope, has_norms = module.attn, module.rotary_emb, NORMS <= children
     norms = _norm_options(module.q_norm, module.k_norm, layer.head_size) if has_norms else {}
     is_plain = getattr(type(rope), "forward_native", None) is RotaryEmbedding.forward_native
     if norms is None or not is_plain or layer.kv_sharing_target_layer_name is not None:
         return False
-    if list(inspect.signature(module.forward).parameters) != ["positions", "hidden_states"]:
-        return False
     if not _only_connects_children(module, has_norms):
         return False
     style = "halves" if rope.is_neox_style else "interleaved"
     layer.append_options = dict(cos_sin=rope.cos_sin_cache, style=style, **norms)
+    module.argument_names = tuple(inspect.signature(module.forward).parameters)
     module.__class__ = grouped.extended(Fused, type(module))
     return True

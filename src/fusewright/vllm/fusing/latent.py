@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_l
 
 from fusewright import mla
 from fusewright.mla.absorb.api import absorb
-from fusewright.vllm import latent, warming
+from fusewright.vllm import latent, linear, warming
 from fusewright.vllm.fusing import operators
 
 PLAIN_ROPES = RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native
@@ -97,7 +97,9 @@ class Fused(MultiHeadLatentAttentionWrapper):
     def forward(self, positions: Tensor, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
         if any(each is not None for each in (*others, *named.values())):
             return super().forward(positions, hidden_states, *others, **named)
-        if self.q_lora_rank is None:
+        if self.joined is not None:
+            q, compressed = self.joined(hidden_states)
+        elif self.q_lora_rank is None:
             q, compressed = self.q_proj(hidden_states)[0], self.kv_a_proj_with_mqa(hidden_states)[0]
         else:
             both = self.fused_qkv_a_proj(hidden_states)[0]
@@ -116,6 +118,10 @@ def fuse(module: Any, warm: warming.OnFirstStep) -> bool:
     rope, norm = module.rotary_emb, module.kv_a_layernorm
     if getattr(type(rope), "forward_native", None) not in PLAIN_ROPES or getattr(module, "g_proj", None) is not None:
         return False
+    may_join = module.q_lora_rank is None and warm.vllm_config.lora_config is None
+    module.joined = linear.Joined.of(module.q_proj, module.kv_a_proj_with_mqa) if may_join else None
+    for weight in module.mla_attn.W_UK_T, module.mla_attn.W_UV:  # `absorb` reads fastest along the summed axis
+        weight.data = weight.data.mT.contiguous().mT
     module.mla_attn.warm = warm
     module.mla_attn.append_options = dict(
         cos_sin=rope.cos_sin_cache, style="halves" if rope.is_neox_style else "interleaved",
