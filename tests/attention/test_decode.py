@@ -59,6 +59,26 @@ def test_split_requests(kernels, device, case):
     assert "combine_splits" in passes(case, device)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(CASES[name] for name in ("paged", "dense", "short", "many-rows", "paged-ring")),
+        replace(CASES["speculative"], lengths=(600, 600, 0, 3, 65)),
+        replace(CASES["ring"], lengths=(700, 700, 30, 251), soft_cap=None, dtype=torch.float32),
+    ],
+)
+def test_a_cpu_takes_sdpa(case):
+    with fusewright.trace() as calls:
+        passes(case, torch.device("cpu"))
+    assert calls[-1].backend == "cpu"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference(device, name):
+    with fusewright.backend("reference"):
+        passes(CASES[name], device)
+
+
 def test_other_layouts_take_the_portable_kernel(device):
     for layout in "shifted", "spread":
         with fusewright.backend("portable"):

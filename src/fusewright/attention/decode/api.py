@@ -90,17 +90,9 @@ def _guard(call: Decode) -> Callable[[Decode], None]:
     return overlap.guard({name: getattr(call, name) for name in DECODE.tensor_names}, {"out": None})
 
 
-def _reference(call: Decode) -> list[Tensor]:
-    out, lse = reference.decode(call)
-    if call.out is None:
-        return [out, lse]
-    call.out.copy_(out)
-    return [lse]
-
-
 _shared: dict[str, Any] = dict(package=__package__, label="attention.decode", check_indices=_check_indices)
-DECODE: Operator[Decode] = Operator("attention_decode", Decode, outputs, _reference, results=2, **_shared)
-DECODE_OUT = Operator("attention_decode_out", Decode, outputs, _reference, mutates=("out",), guard=_guard, **_shared)
+DECODE: Operator[Decode] = Operator("attention_decode", Decode, outputs, reference.results, results=2, **_shared)
+DECODE_OUT = Operator("attention_decode_out", Decode, outputs, reference.results, mutates=("out",), guard=_guard, **_shared)
 
 
 def decode(
@@ -127,7 +119,7 @@ def decode(
         q: [B, Sq, H, D] in bf16, fp16 or fp32, with D up to 512. The kernels are made for an Sq of 1 to 8.
         k_cache, v_cache: [pages, page_size, KV heads, D], with any strides, in q's dtype or `float8_e4m3fn`.
         lengths: [B], the tokens of each request. What the cache holds past them is never read.
-        page_table: [B, pages of a request]. Only the entries of visible keys are read. Without it, page b is request b's.
+        page_table: [B, pages of a request]. Only visible keys' entries are read. Without it, page b is request b's.
         sm_scale: D ** -0.5 by default.
         window: how many keys a query sees, its own included.
         sinks: [H], one more score in each softmax of a head, which has no value. It is neither scaled nor capped.

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from fusewright.attention.decode.api import Decode
 
 
-def locate(call: "Decode", count: int | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The page, row, position and liveness of `count` keys of each request, from the first that it sees: [B, count]."""
+def locate(call: "Decode") -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The page, row, position and liveness of each request's keys, from the first that it sees: [B, keys] each."""
     lengths, page_size = call.lengths.long()[:, None], max(call.k_cache.shape[1], 1)
-    count = min(call.reach, call.capacity) if count is None else count
+    count = min(call.reach, call.capacity)
+    if lengths.is_cpu and len(lengths):  # where reading them costs no wait
+        count = min(count, int(lengths.max()))
     positions = (lengths - call.reach).clamp(min=0) + torch.arange(count, device=lengths.device)
     places = positions % max(call.capacity, 1)
     if call.page_table is None:
@@ -52,3 +54,12 @@ def decode(call: "Decode") -> tuple[Tensor, Tensor]:
     weights = torch.exp(scores - lse.masked_fill(lse == -torch.inf, 0)[..., None])
     out = torch.einsum("bhgqk,bkhd->bqhgd", weights, values).flatten(2, 3)
     return out.to(call.q.dtype).contiguous(), lse.flatten(1, 2).contiguous()
+
+
+def results(call: "Decode") -> list[Tensor]:
+    """The operator's results, which leave out an output that was given."""
+    out, lse = decode(call)
+    if call.out is None:
+        return [out, lse]
+    call.out.copy_(out)
+    return [lse]
