@@ -77,10 +77,10 @@ def fill(layer: Any, read: Callable[[Sequence[int]], Tables]) -> None:
     biases = [None if bias is None else bias.clone(memory_format=torch.contiguous_format) for bias in tables[3:]]
     activation = ACTIVATIONS[layer.activation.value]
     if any(isinstance(weight, Tensor) for weight in weights):
-        unfused = layers.UnfusedExperts(*map(_table, weights, biases), activation)
-        layer.quant_method.experts = unfused.requires_grad_(False)
+        gate, up, down = map(_table, weights, biases)
+        layer.quant_method.experts = layers.UnfusedExperts(gate, up, down, activation).requires_grad_(False)
     else:
-        named = dict(zip(Tables._fields, (*weights, *biases), strict=True))
+        named: dict[str, Any] = dict(zip(Tables._fields, (*weights, *biases), strict=True))
         layer.quant_method.experts = functools.partial(moe.experts, **named, activation=activation)
 
 
@@ -90,7 +90,8 @@ def take_over_routing(runner: Any, rule: Mapping[str, Any] | None) -> Callable[[
         return None
     scale = rule.get("scale", 1.0) / runner.routed_scaling_factor  # some models scale the experts' output instead
     bias = runner.routed_experts.e_score_correction_bias
-    route = functools.partial(moe.route, **{**rule, "scale": scale}, top_k=runner.routed_experts.top_k, bias=bias)
+    options = dict(rule, scale=scale, top_k=runner.routed_experts.top_k, bias=bias)
+    route: Callable[[Tensor], Any] = functools.partial(moe.route, **options)
     runner.router._compute_routing = lambda hidden_states, router_logits, *rest, **named: route(router_logits)[::-1]
     return route
 

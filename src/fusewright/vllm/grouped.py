@@ -17,9 +17,10 @@ EXTENDED = ("FLASH_ATTN", "TRITON_ATTN")  # these have one layout, and the same 
 MAX_QUERY_TOKENS = 8
 
 
-def keys_and_values(cache: Tensor) -> tuple[Tensor, ...]:
+def keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:
     """vLLM's [pages, KV heads, page size, 2 × D] as two of [pages, page size, KV heads, D]."""
-    return cache.transpose(1, 2).chunk(2, -1)
+    keys, values = cache.transpose(1, 2).chunk(2, -1)
+    return keys, values
 
 
 def longest_query(vllm_config: Any) -> int:

@@ -127,7 +127,7 @@ def work(model: nn.Module, like: Tensor, sizes: Sequence[int]) -> warming.Work:
     layers = [layer for layer in model.modules() if isinstance(getattr(layer, "quant_method", None), LinearMethod)]
     distinct = {(formats(layer), getattr(layer, "bias", None) is None): layer for layer in layers}
     few = [size for size in sizes if size <= MAX_LOGITS]
-    products = [
+    products: warming.Work = [
         (functools.partial(multiply, layer), few if isinstance(layer, VocabParallelEmbedding) else sizes)
         for layer in distinct.values()
     ]

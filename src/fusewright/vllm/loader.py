@@ -137,7 +137,7 @@ def _choosing(stock: type) -> type:
             self._ours = Loader(load_config)
 
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-            loader = self._ours if model_config.quantization == config.NAME else super()
+            loader: Any = self._ours if model_config.quantization == config.NAME else super()
             return loader.load_model(vllm_config, model_config, prefix)
 
     return Choosing

@@ -65,7 +65,7 @@ def _adopt(embedding: Any) -> None:
 def _intercepting(model: nn.Module, layers: dict[str, Any], weights: Sequence[Weight]) -> Iterator[None]:
     """Inside, our layers take labels, and any other matrix, such as a router, gets the values that they stand for."""
     ours = {id(layer.weight) for layer in layers.values()}
-    matrices = {name: each for name, each in model.named_parameters() if each.dim() == 2}
+    matrices: dict[str, Any] = {name: each for name, each in model.named_parameters() if each.dim() == 2}
     waiting = {id(each): name for name, each in matrices.items() if id(each) not in ours}
 
     def take_values(load: Callable[..., Any], parameter: Tensor, loaded: Tensor, *rest: Any, **named: Any) -> Any:

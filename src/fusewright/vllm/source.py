@@ -10,12 +10,14 @@ import torch
 from fusewright.models.checkpoints import folders, published, reading
 from fusewright.models.checkpoints.shards import CONFIG, read_json
 from fusewright.runtime import checks
-from fusewright.vllm import cutting
+from fusewright.vllm import cutting, versions
 from fusewright.vllm.config import is_mlx
 from fusewright.vllm.experts import Tables
 from fusewright.vllm.placing import Weight
 
-OPTIONS = dict(bits=4, group_size=64, widths=None)  # of --model-loader-extra-config, with their defaults
+OPTIONS: dict[str, Any] = dict(
+    bits=4, group_size=64, widths=None
+)  # of --model-loader-extra-config, with their defaults
 TABLE = re.compile(r".*\.layers\.(\d+)\..*\.(gate|up|down)_proj\.(weight|bias)")
 
 
@@ -47,7 +49,7 @@ class Source:
         def widths(folder: Path) -> reading.Widths | None:
             if is_mlx(read_json(folder / CONFIG)) and not options:
                 return None
-            return reading.Widths(*(OPTIONS | options).values())
+            return reading.Widths(*(options.get(name, default) for name, default in OPTIONS.items()))
 
         folder = folders.find(name, revision, vet=lambda small: reading.vet(small, widths(small), None))
         return cls(reading.Checkpoint(folder, widths(folder), dtype, device))
@@ -56,6 +58,7 @@ class Source:
         """Puts in vLLM's config what its models would miss, some of them without a word."""
         checks.option("in vLLM, rope_interleave", getattr(config, "rope_interleave", True), (True,))
         config.tie_word_embeddings = self._config.tie_word_embeddings  # the weights may contradict config.json
+        versions.complete_yarn(config)
         for name, (usual, *_) in self._fixed.items():
             if not hasattr(config, name):
                 setattr(config, name, usual)
@@ -66,4 +69,5 @@ class Source:
     def experts(self, layer: int, ids: Sequence[int]) -> Tables:
         if layer not in self._tables:
             raise ValueError(f"vLLM's model has experts in layer {layer}, and the checkpoint has none there")
-        return Tables(**{name: cutting.experts(each.read(), ids) for name, each in self._tables[layer].items()})
+        read: dict[str, Any] = {name: cutting.experts(each.read(), ids) for name, each in self._tables[layer].items()}
+        return Tables(**read)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from importlib import metadata
 from typing import Any
 
@@ -25,6 +26,16 @@ def check() -> None:
             f"fusewright cannot serve this checkpoint in vLLM {metadata.version('vllm')}; accepted: vLLM {oldest} or"
             f" {newest}. Run `pip install 'vllm=={newest}.*'`"
         )
+
+
+def complete_yarn(config: Any) -> None:
+    """Outside MLA, 0.26 reads none of the settings from which transformers takes YaRN's scale, but one of its own."""
+    rope = config.rope_parameters
+    if installed() == OLDEST and rope.get("rope_type") == "yarn" and not hasattr(config, "kv_lora_rank"):
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        _, wanted = ROPE_INIT_FUNCTIONS["yarn"](config)
+        rope["attn_factor"] = wanted / (1 + 0.1 * math.log(max(rope["factor"], 1)))
 
 
 def backend_name(name: str) -> str:

@@ -34,8 +34,8 @@ def grouped_attention(qkv: Tensor, positions: Tensor, output: Tensor, layer_name
         return
 
     def append(qkv: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        caches = grouped.keys_and_values(cache)
-        return attention.append(*_heads(qkv, layer), *caches, slots, positions, **layer.append_options)
+        q, k, v = _heads(qkv, layer)
+        return attention.append(q, k, v, *grouped.keys_and_values(cache), slots, positions, **layer.append_options)
 
     def work() -> warming.Work:
         def step(count: int) -> None:
@@ -150,5 +150,5 @@ def fuse(module: Any) -> bool:
     style = "halves" if rope.is_neox_style else "interleaved"
     layer.append_options = dict(cos_sin=rope.cos_sin_cache, style=style, **norms)
     module.argument_names = tuple(inspect.signature(module.forward).parameters)
-    module.__class__ = grouped.extended(Fused, type(module))
+    module.__class__ = grouped.extended(Fused, module.__class__)
     return True

@@ -27,10 +27,12 @@ def _by_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
 
 
-def _append(layer: Any, cache: mla.LatentCache, q: Tensor, compressed: Tensor, *places: Tensor, **named: Any) -> None:
+def _append(
+    layer: Any, cache: mla.LatentCache, q: Tensor, compressed: Tensor, slots: Tensor, positions: Tensor, **named: Any
+) -> None:
     new_latent, key = compressed.split_with_sizes((layer.kv_lora_rank, layer.qk_rope_head_dim), 1)
     q_rope = q[..., layer.qk_nope_head_dim :]
-    mla.rope_append(cache, q_rope, new_latent, key, *places, **layer.append_options, **named)
+    mla.rope_append(cache, q_rope, new_latent, key, slots, positions, **layer.append_options, **named)
 
 
 def _decode(

@@ -30,7 +30,7 @@ def fuse(runner: Any, dtype: torch.dtype) -> bool:
     is_plain = gate is not None and not hasattr(gate, "parts") and gate.bias is None
     if not (is_plain and gate.weight.dtype == dtype and dtype in checks.HALF_DTYPES):
         return False
-    gate.__class__ = grouped.extended(Fused, type(gate))
+    gate.__class__ = grouped.extended(Fused, gate.__class__)
     return True
 
 
