@@ -103,7 +103,7 @@ def test_a_wrong_expert_leaves_no_output(change, message, original, edited, tmp_
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (dict(model_type="gpt2"), "model_type is 'gpt2'; accepted: 'llama'"),
+        (dict(model_type="gpt2"), "model_type is 'gpt2'; accepted: .*'llama'"),
         (dict(hidden_size="wide"), "hidden_size"),
         (dict(quantization_config=dict(quant_method="awq")), "quant_method is 'awq'"),
     ],
