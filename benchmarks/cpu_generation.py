@@ -74,6 +74,16 @@ def llama_cpp(file: Path, prompt_tokens: int, new: int) -> Speed:
     return Speed(*(test["avg_ts"] / share for test in json.loads(done.stdout)))
 
 
+def loaded(load: Callable[[], Any]) -> tuple[Any, float]:
+    """The model, and the median time of three loads."""
+    times = []
+    for _ in range(3):
+        model, start = None, clock()
+        model = load()
+        times.append(clock() - start)
+    return model, statistics.median(times)
+
+
 def measure(name: str, gguf: Path | None, prompt_tokens: int, new: int, turns: int) -> list[dict[str, Any]]:
     text = TEXT.read_text(encoding="utf-8")[: 20 * prompt_tokens]
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :prompt_tokens]
@@ -84,9 +94,7 @@ def measure(name: str, gguf: Path | None, prompt_tokens: int, new: int, turns: i
         ("fusewright, bf16", partial(models.load, device="cpu"), ours),
         ("fusewright, 4 bits", partial(models.load, device="cpu", bits=4), ours),
     ):
-        start = clock()
-        model = load(name)
-        loads[label] = clock() - start
+        model, loads[label] = loaded(partial(load, name))
         run(model, ids[:8], 3)
         contenders[label] = partial(run, model, ids, new)
     if gguf:

@@ -3,11 +3,11 @@
 A row of codes is one little-endian bit stream in 32-bit words, so codes of 3, 5 and 6 bits straddle words.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 BITS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -53,31 +53,26 @@ def decode(codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
     return groups.mul_(scales.float()[..., None]).add_(biases.float()[..., None]).flatten(-2)
 
 
-def _select(condition: Tensor, chosen: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """`torch.where` for each pair of fp32 tensors. It goes by their bits, since on a CPU `where` branches."""
-    mask = condition.int().neg_()
-    pairs = ((first.view(torch.int32), second.view(torch.int32)) for first, second in zip(chosen, others, strict=True))
-    return [(first ^ second).bitwise_and_(mask).bitwise_xor_(second).view(torch.float32) for first, second in pairs]
-
-
-def _exact_zero(low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _exact_zero(low: Tensor, high: Tensor, top: int) -> Tensor:
     """MLX's choice: code 0 is the end of the range that is further from zero, and another code is zero."""
-    from_below = low.abs() > high.abs()
-    edge = torch.where(from_below, low, high)
-    step = ((high - low) / top).clamp(min=SMALLEST_SCALE)
-    step = torch.where(from_below, step, -step)
-    distance = (edge / step).round()
-    return torch.where(distance == 0, step, edge / distance), torch.where(distance == 0, 0.0, edge)
+    step = ((high - low) / top).clamp_(min=SMALLEST_SCALE)
+    step, edge = _select(low.abs() > high.abs(), torch.stack([step, low]), torch.stack([-step, high]))
+    distance = (edge / step).round_()
+    return _select(distance == 0, torch.stack([step, torch.zeros_like(step)]), torch.stack([edge / distance, edge]))
+
+
+def _select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` in fp32. It goes by the bits, since on a CPU `where` branches and takes several times as long."""
+    bits = other.view(torch.int32)
+    return (chosen.view(torch.int32) ^ bits).mul_(condition.int()).bitwise_xor_(bits).view(torch.float32)
 
 
 class _Fit(NamedTuple):
-    scales: Tensor
-    biases: Tensor
+    factors: Tensor  # [scale and bias, ..., 1]
     error: Tensor  # the L2 norm
 
     def or_better(self, rival: "_Fit") -> "_Fit":
-        wins = rival.error < self.error
-        return _Fit(*_select(wins, rival, self))
+        return _Fit(_select(rival.error < self.error, rival.factors, self.factors), self.error.fmin(rival.error))
 
 
 class _Fitter:
@@ -88,12 +83,9 @@ class _Fitter:
         self._most = torch.finfo(groups.dtype).max
         # In one allocation, which malloc keeps for the next call. It would hand three smaller ones back to the system.
         self._groups, self._misses, self._codes = groups.new_empty((3, *groups.shape), dtype=torch.float32)
-        self._mean = self._groups.copy_(groups).mean(-1, keepdim=True)
-        self._spread = torch.sub(self._groups, self._mean, out=self._misses).norm(dim=-1, keepdim=True)
+        self._mean = self._groups.copy_(groups).sum(-1, keepdim=True).div_(self._size)
+        self._spread = vector_norm(torch.sub(self._groups, self._mean, out=self._misses), dim=-1, keepdim=True)
         self.low, self.high = self._groups.amin(-1, keepdim=True), self._groups.amax(-1, keepdim=True)
-
-    def _stored(self, factor: Tensor) -> Tensor:
-        return factor.clamp(-self._most, self._most).to(self._dtype).float()
 
     def nearest_codes(self, scales: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
         """In memory that the next call reuses. Also the step, which stands in for a scale of zero."""
@@ -101,34 +93,35 @@ class _Fitter:
         torch.sub(self._groups, biases, out=self._misses).div_(step)
         return torch.round(self._misses, out=self._codes).clamp_(0, self._top), step
 
-    def judge(self, scales: Tensor, biases: Tensor) -> _Fit:
+    def judge(self, factors: Tensor) -> _Fit:
         """As the factors will be stored."""
-        scales, biases = self._stored(scales), self._stored(biases)
+        scales, biases = factors = factors.clamp(-self._most, self._most).to(self._dtype).float()
         if self._top == 15 and self._dtype == torch.bfloat16:
             # A CPU's kernel wants code 8's value in bf16 too. Only a bias near zero has bits that are too fine for it.
-            middle = 8 * scales
-            biases = torch.where(2 * biases.abs() < middle.abs(), self._stored(biases + middle) - middle, biases)
+            rounded = biases.add(scales, alpha=8).bfloat16().float().sub_(scales, alpha=8)
+            torch.where(biases.abs() < scales.abs().mul_(4), rounded, biases, out=biases)
         codes, step = self.nearest_codes(scales, biases)
-        return _Fit(scales, biases, self._misses.sub_(codes).norm(dim=-1, keepdim=True).mul_(step.abs()))
+        return _Fit(factors, vector_norm(self._misses.sub_(codes), dim=-1, keepdim=True).mul_(step.abs_()))
 
-    def refit(self, fit: _Fit) -> tuple[Tensor, Tensor]:
+    def refit(self, fit: _Fit) -> Tensor:
         """The least-squares factors for the codes of the fit that was judged last.
 
         The covariance of values and codes follows from their variances and that of their difference, with no pass.
         """
-        middle = self._codes.mean(-1, keepdim=True)
-        of_codes = self._codes.norm(dim=-1, keepdim=True).square_().sub_(middle.square(), alpha=self._size)
-        mean_miss = (self._mean - fit.biases).div_(fit.scales).sub_(middle)
-        of_misses = (fit.error / fit.scales).square_().sub_(mean_miss.square_(), alpha=self._size)
-        twice = (self._spread / fit.scales).square_().add_(of_codes).sub_(of_misses)
-        scales = twice.div_(of_codes).mul_(fit.scales).mul_(0.5)
-        return scales, self._mean - scales * middle
+        (scales, biases), size = fit.factors, self._size
+        middle = self._codes.sum(-1, keepdim=True).div_(size)
+        of_codes = vector_norm(self._codes, dim=-1, keepdim=True).square_().addcmul_(middle, middle, value=-size)
+        mean_miss = (self._mean - biases).div_(scales).sub_(middle)
+        of_misses = (fit.error / scales).square_().addcmul_(mean_miss, mean_miss, value=-size)
+        twice = (self._spread / scales).square_().add_(of_codes).sub_(of_misses)
+        scales = twice.div_(of_codes).mul_(scales).mul_(0.5)
+        return torch.stack([scales, self._mean - scales * middle])
 
-    def split_at_mean(self) -> tuple[Tensor, Tensor]:
+    def split_at_mean(self) -> Tensor:
         """For one bit: the means of the values on either side of their mean."""
         upper = self._groups > self._mean
         low, high = ((self._groups * side).sum(-1, True) / side.sum(-1, True) for side in (~upper, upper))
-        return high - low, low
+        return torch.stack([high - low, low])
 
 
 def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,22 +132,22 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     """
     top = 2**bits - 1
     fitter = _Fitter(values.detach().unflatten(-1, (-1, group_size)), top)
-    starts = [((fitter.high - fitter.low) / top, fitter.low)]
+    starts = [torch.stack([(fitter.high - fitter.low) / top, fitter.low])]
     if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
         starts.append(fitter.split_at_mean())
 
-    best = fitter.judge(*_exact_zero(fitter.low, fitter.high, top))
-    scales, biases = fitter.refit(best)
+    best = fitter.judge(_exact_zero(fitter.low, fitter.high, top))
+    factors = fitter.refit(best)
     for start in starts:
-        fit = fitter.judge(*start)
-        scales, biases, _ = _Fit(scales, biases, best.error).or_better(_Fit(*fitter.refit(fit), fit.error))
+        fit = fitter.judge(start)
+        factors = _select(fit.error < best.error, fitter.refit(fit), factors)
         best = best.or_better(fit)
     for left in reversed(range(REFITS)):
-        best = best.or_better(fit := fitter.judge(scales, biases))
+        best = best.or_better(fit := fitter.judge(factors))
         if left:
-            scales, biases = fitter.refit(fit)
+            factors = fitter.refit(fit)
 
-    codes = fitter.nearest_codes(best.scales, best.biases)[0]
+    scales, biases = best.factors
     # A CPU has vector instructions for these two casts, and none for the direct one. The clamp is for NaN.
-    codes = codes.short().to(torch.uint8).clamp_(max=top).flatten(-2)
-    return codes, best.scales[..., 0].to(values.dtype), best.biases[..., 0].to(values.dtype)
+    codes = fitter.nearest_codes(scales, biases)[0].short().to(torch.uint8).clamp_(max=top)
+    return codes.flatten(-2), scales[..., 0].to(values.dtype, copy=True), biases[..., 0].to(values.dtype, copy=True)
