@@ -23,6 +23,7 @@ class Tiling:
     depth: int  # of a step of a GEMM
     warps: int
     stages: int
+    held: bool = False  # whether the standardised tile stays on the chip
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,31 @@ def unsupported(call: Call, target: Target) -> None:
     checks.dtype("on the portable backend, pair", call.pair, checks.FLOAT_DTYPES)
 
 
+def _for_mma_sync(shape: Shape) -> Config:
+    """For 16-bit GEMMs in 99 KB of shared memory, which a held tile shares with a block of each matrix's rows."""
+    dim, hidden = BLOCK * blocks(shape.dim), BLOCK * blocks(shape.hidden)
+    project = finish = Tiling(64, 64, 64, 4, 3)
+    if dim <= 384:
+        project = Tiling(128 if dim <= 128 else 64, 32 if dim <= 256 else 16, 64, 4, 2, held=True)
+    if max(dim, hidden) <= 128:
+        finish = Tiling(64, 64, 64, 4, 2, held=True)
+    elif max(dim, hidden) <= 256 and not shape.hidden_gate:
+        finish = Tiling(64, 32 if dim + hidden <= 384 else 16, 64, 4, 2, held=True)
+    elif shape.hidden_gate and hidden == 128 and dim % 128 == 0:  # all the gate at once, so the pair is read less
+        finish = Tiling(64, 128, 32, 4, 3)
+    return Config(project, finish)
+
+
 def choose(call: Call, target: Target) -> Config:
     shape = Shape.of(call)
     if shape.inner_bytes == 4:
         project = finish = Tiling(32, 64, 16, 4, 2)
     elif target.vendor == "hip":
         project = finish = Tiling(64, 64, 32, 4, 2)
-    else:
+    elif target.vendor == "cuda" and 90 <= int(target.arch) < 120:  # Triton uses WGMMA or tcgen05 there
         project, finish = Tiling(128, 64, 64, 8, 2), Tiling(128, 64, 32, 8, 2)
+    else:
+        return _for_mma_sync(shape)
     # The last stage runs out of registers with all of a tile's hidden channels, or with a wide fp32 residual.
     wide_residual = shape.residual and shape.dim * shape.pair_bytes > MAX_RESIDUAL_BYTES
     if wide_residual or (shape.hidden_gate and shape.hidden > 2 * BLOCK):
@@ -57,8 +75,8 @@ class PortableStages(Stages[Config]):
         self.plan.launch(
             kernel, (shape.batch * tile_rows * across,), packed=self.packed, pair=views.of_pair(self.pair), **arguments,
             rows=shape.rows, length=shape.length, padded_length=shape.planes[3], across=across, eps=self.call.eps,
-            W=self.widths, PAIRS=tiling.pairs, CHANNELS=tiling.channels, DEPTH=tiling.depth, PDL=pdl,
-            num_warps=tiling.warps, num_stages=tiling.stages, pdl=pdl,
+            W=self.widths, PAIRS=tiling.pairs, CHANNELS=tiling.channels, DEPTH=tiling.depth, HELD=tiling.held,
+            PDL=pdl, num_warps=tiling.warps, num_stages=tiling.stages, pdl=pdl,
         )  # fmt: skip
 
     def project(self, planes: Tensor, sides: range, out: Tensor | None = None) -> None:

@@ -91,6 +91,25 @@ def moments(view, pairs, centres, eps, WIDTH: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
+def hold_standardised(view, pairs, centres, eps, dtype: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr):
+    """What `load_standardised` gives, rounded to `dtype`, for every STEP channels. It reads each value once."""
+    parts, sums = (), tl.zeros([pairs.columns.shape[0], STEP], tl.float32)
+    for start in tl.static_range(0, WIDTH, STEP):
+        parts += (load(view, pairs, start + tl.arange(0, STEP), WIDTH),)
+        sums += parts[start // STEP]
+    mean, centred, squares = tl.sum(sums, 1) / WIDTH, (), tl.zeros_like(sums)
+    for part in tl.static_range(len(parts)):
+        centred += (tl.where((part * STEP + tl.arange(0, STEP) < WIDTH)[None, :], parts[part] - mean[:, None], 0.0),)
+        squares += centred[part] * centred[part]
+    reciprocal, held = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps), ()
+    for part in tl.static_range(len(parts)):
+        channels = part * STEP + tl.arange(0, STEP)
+        values = centred[part] * reciprocal[:, None] - tl.load(centres + channels)[None, :]
+        held += (tl.where((channels < WIDTH)[None, :], values, 0.0).to(dtype),)
+    return held
+
+
+@triton.jit
 def load_standardised(view, pairs, channels, statistics, WIDTH: tl.constexpr):
     values = (load(view, pairs, channels, WIDTH) - statistics[0][:, None]) * statistics[1][:, None]
     return tl.where((channels < WIDTH)[None, :], values - tl.load(statistics[2] + channels)[None, :], 0.0)
