@@ -17,6 +17,7 @@ from fusewright.harness.families.moe import tilings
 from fusewright.harness.families.moe.checks import FORMATS
 from fusewright.harness.families.moe.trials import Layer, Product
 from fusewright.mla.append.portable import config as rows
+from fusewright.mla.decode import ampere as decode_ampere
 from fusewright.mla.decode import hopper as decode_hopper
 from fusewright.mla.decode import nvidia as decode_nvidia
 from fusewright.mla.decode import portable as decode_portable
@@ -29,7 +30,7 @@ def builds(family, kind):
     return [case.build for case in cases if isinstance(case.build, kind) and not case.variant]
 
 
-@pytest.mark.parametrize("backend", [decode_hopper, decode_portable], ids=["hopper", "portable"])
+@pytest.mark.parametrize("backend", [decode_hopper, decode_ampere, decode_portable], ids=lambda each: each.__name__)
 def test_decode(backend):
     def tilings_of(cases):
         return {(c.storage, c.latent_dim, c.rope_dim, c.tiling(SM_90, backend)) for c in cases}

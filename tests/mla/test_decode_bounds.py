@@ -7,25 +7,27 @@ import torch
 
 import fusewright
 from fusewright import mla
-from fusewright.runtime.target import has_triton, interpreting
+from fusewright.runtime import backends
+from fusewright.runtime.target import has_triton, interpreting, target_of
 
+ROWS = {row.name: row for row in backends.TABLE}
 OPTIONS = dict(sm_scale=0.07, return_lse=True)
 KERNELS = [("native", 16), ("native", 64), ("fp8", 16), ("fp8_block", 32), ("mxfp4", 16)]
 
 
-@pytest.fixture(autouse=True, params=["portable", "hopper"])
-def backend(request, monkeypatch):
-    """The reference always checks its indices. Without a GPU, the Hopper kernels run in the emulator."""
+@pytest.fixture(autouse=True, params=["portable", "hopper", "ampere"])
+def backend(request, monkeypatch, device):
+    """The reference always checks its indices. Without a GPU, the Gluon kernels run in the emulator."""
     if not has_triton():
         pytest.skip("needs Triton")
     monkeypatch.setenv("FUSEWRIGHT_CHECK", "0")
     with ExitStack() as stack:
-        if request.param == "hopper" and interpreting():
+        if request.param != "portable" and interpreting():
             from support import emulator
 
             stack.enter_context(emulator.emulating())
-        elif request.param == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
-            pytest.skip("needs an sm_90 GPU")
+        elif not (row := ROWS[request.param]).runs_on(target_of(device)):
+            pytest.skip(f"needs {row.needs}")
         stack.enter_context(fusewright.backend(request.param))
         yield request.param
 
@@ -120,7 +122,7 @@ def test_ragged(batch, heads, name, place, value, rows):
 
 
 def test_the_nan_outlasts_a_merge(batch, backend):
-    if backend == "hopper":
+    if backend != "portable":
         pytest.skip("merging has one kernel")
     requests = batch([9, 5])
     cache, lengths = requests.dense(), requests.indices([9, 99])

@@ -15,7 +15,7 @@ cuda = pytest.importorskip("triton.language.extra.cuda")
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("backend", ["portable", "hopper"], indirect=True),
+    pytest.mark.parametrize("backend", ["portable", "hopper", "ampere"], indirect=True),
 ]
 
 KERNELS = [("native", 16), ("fp8", 16), ("fp8_block", 16), ("mxfp4", 16), ("native", 128)]

@@ -72,6 +72,10 @@ def _butterfly(modifiers, values, lanes, *_):
     return values[numpy.arange(len(values)) ^ lanes]
 
 
+def _transpose(modifiers, pairs):
+    return numpy.ascontiguousarray(pairs).view("u2").reshape(-1, 8, 8).swapaxes(1, 2).ravel().view("u4")
+
+
 def _mma(modifiers, a, b, c):
     """m16n8k16. Thread 4 g + t holds rows g and g + 8 of `a` and `c`, column g of `b`, and the pairs t along them."""
     a = _floats(numpy.stack(a), modifiers[-2]).reshape(2, 2, -1, 8, 8).transpose(2, 1, 3, 0, 4).reshape(-1, 16, 16)
@@ -113,7 +117,7 @@ INSTRUCTIONS = {  # each takes the opcode's modifiers and the source operands
     r"cvt\.rn\.f16x2\.e4m3x2": lambda modifiers, pairs: _E4M3[pairs.astype("u2").view("u1")].view("u4"),
     r"ld\.global\.u8": _load_byte,
     r"vote\.sync\.any\.pred": lambda modifiers, votes, _: votes.reshape(-1, 32).any(1).repeat(32),
-    r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": lambda modifiers, a: a.view("u2").reshape(-1, 8, 8).swapaxes(1, 2).ravel().view("u4"),
+    r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": _transpose,
     r"shfl\.sync\.bfly\.b32": _butterfly,
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32": _mma,
     r"(cp\.async\.bulk\.)?prefetch\..*|setmaxnreg\..*": None,  # no result depends on these

@@ -28,6 +28,7 @@ class Spec(NamedTuple):
     stages: int
     partial_scales: int  # for each row of a partial result. An average of e4m3 numbers fits fp16 with none
     registers: tuple[int, ...]  # of each warp role but the first
+    column_groups: int  # of warps, in the ampere kernel
     pdl: bool
     has_fp8: bool
     fnuz_keys: bool  # whether they came as float8_e4m3fnuz
@@ -112,6 +113,7 @@ def specialize(call: Decode, target: Target, *, block_m: int, block_n: int, stag
         stages=stages,
         partial_scales=0 if call.format == "fp8" else 1,
         registers=(),
+        column_groups=1,
         pdl=target.has_pdl,
         has_fp8=target.has_fp8,
         fnuz_keys=call.data.dtype == torch.float8_e4m3fnuz,

@@ -12,7 +12,7 @@ from fusewright.harness.accuracy import Expected, absolute_error
 from fusewright.harness.cases import CheckCase, Trial, backends_on
 from fusewright.harness.inputs import Inputs
 from fusewright.harness.layouts import UNALIGNED, laid_out
-from fusewright.mla.decode import api, hopper, nvidia, portable
+from fusewright.mla.decode import ampere, api, hopper, nvidia, portable
 from fusewright.mla.decode.reference import attend
 from fusewright.runtime.target import Target
 
@@ -168,12 +168,14 @@ CHECKS = [decode.case(f"decode/{name}") for name, decode in _DECODES.items()]
 
 
 def configs(target: Target) -> list[CheckCase]:
-    """Every storage, width and class of query rows: on sm_90 with every addressing, and elsewhere with one.
+    """Every storage, width and class of query rows: on NVIDIA GPUs with every addressing, and elsewhere with one.
 
     The query's dtype and the soft cap, which only change a kernel's ends, take turns.
     """
     cases, reached = [], set()
-    is_tuned = "hopper" in backends_on(target)
+    modules = {"hopper": hopper, "ampere": ampere, "portable": portable}
+    backends = [modules[name] for name in backends_on(target) if name in modules]
+    is_tuned = len(backends) > 1
     shapes = itertools.product(STORAGE, nvidia.WIDTHS, ((16, 1), (16, 2), (40, 2)))
     for number, (storage, (latent_dim, rope_dim), (heads, tokens)) in enumerate(shapes):
         for place in ((number + step) % len(ADDRESSING) for step in range(len(ADDRESSING) if is_tuned else 1)):
@@ -185,7 +187,7 @@ def configs(target: Target) -> list[CheckCase]:
                 storage, addressing, heads, tokens, latent_dim, rope_dim, q_dtype=q_dtype, soft_cap=soft_cap
             )
             case = decode.case(f"config/{storage}/{latent_dim}+{rope_dim}/{tokens}x{heads}/{addressing}")
-            tilings = decode.tiling(target, hopper if is_tuned else portable), decode.tiling(target, portable)
+            tilings = tuple(decode.tiling(target, backend) for backend in backends)
             kernels = storage, latent_dim, rope_dim, tilings
             cases.append(replace(case, variant=kernels in reached))
             reached.add(kernels)
