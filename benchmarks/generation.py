@@ -57,7 +57,7 @@ ROWS = {
 }
 NEW_TOKENS = {"ours": 136, "stock": 20, "compiled": 40, "graphed": 40, "compiled-layers": 40}
 SKIPPED, CHECKED_STEPS, PROFILED_STEPS = 8, 4, 4
-MAX_GAP = 0.1  # between two bf16 runs through every layer, in which a few near ties between experts fall differently
+MAX_GAP = 0.1  # between two bf16 runs through every layer
 
 app = typer.Typer(add_completion=False)
 
@@ -143,8 +143,11 @@ def read_rate(device: torch.device) -> float:
 
 @torch.no_grad()
 def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
-    """Compares a replayed step's logits with the model's own forward, and with that forward after another history."""
-    device, chosen = ids.device, []
+    """Compares a replayed step's logits with the model's own forward, and with that forward after another history.
+
+    Where the two choose other experts for the last token, as at a near tie, the forward takes the step's choice.
+    """
+    device, routes, flips = ids.device, {}, []
     decoder, _, obstacle = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, True)
     assert obstacle is None, obstacle
     logits, tokens = decoder.prefill(list(ids[:, :-CHECKED_STEPS].cpu())).clone(), ids[:, 0].clone()
@@ -152,26 +155,36 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     def step() -> None:
         logits.copy_(decoder.step(tokens))
 
-    advance = replay.Replayed(step, device) if device.type == "cuda" else step
-    for column in ids[:, -CHECKED_STEPS:].T:
-        tokens.copy_(column)
-        advance()
+    @contextlib.contextmanager
+    def hooked(hook: Callable[..., Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for module in model.modules():
+                if isinstance(module, moe.Experts):
+                    hooks.enter_context(module.register_forward_pre_hook(hook))
+            yield
+
+    def follow(experts: Any, given: tuple[Tensor, ...]) -> None:
+        (_, their_ids, their_weights), (our_ids, our_weights) = given, routes[experts]
+        flips.append(set(their_ids[-1].tolist()) != set(our_ids[-1].tolist()))
+        if flips[-1]:
+            their_ids[-1], their_weights[-1] = our_ids[-1], our_weights[-1]
 
     def gap(history: Tensor) -> float:
         theirs = model(history[None], use_cache=False, logits_to_keep=1).logits[0, -1].float()
         return ((logits[-1] - theirs).norm() / theirs.norm()).item()
 
+    advance = replay.Replayed(step, device) if device.type == "cuda" else step
+    with hooked(lambda experts, given: routes.update({experts: given[1:3]})):  # a replay refills these tensors
+        for column in ids[:, -CHECKED_STEPS:].T:
+            tokens.copy_(column)
+            advance()
+    with hooked(follow):
+        figures: dict[str, Any] = dict(logit_gap=gap(ids[-1]))
     other = torch.cat([(ids[-1, :-1] + 1) % model.config.vocab_size, ids[-1, -1:]])
-    figures: dict[str, Any] = dict(logit_gap=gap(ids[-1]), logit_gap_to_another_history=gap(other))
-    if profile:
-        figures["kernels"] = kernel_times(advance, device)
-    with contextlib.ExitStack() as hooks:  # a model with a hook takes neither the fused step nor a graph
-        for experts in (module for module in model.modules() if isinstance(module, moe.Experts)):
-            hook = experts.register_forward_pre_hook(lambda _, given: chosen.append(len(given[1].unique())))
-            hooks.enter_context(hook)
-        step()
-    experts = sum(chosen) / max(len(chosen), 1)
-    return figures | dict(experts_read_in_a_layer=experts, bytes_read=bytes_read(model, decoder.decoder, row, experts))
+    experts = sum(len(chosen.unique()) for chosen, _ in routes.values()) / max(len(routes), 1)
+    figures |= dict(layers_routed_otherwise=sum(flips), logit_gap_to_another_history=gap(other))
+    figures |= dict(experts_read_in_a_layer=experts, bytes_read=bytes_read(model, decoder.decoder, row, experts))
+    return figures | (dict(kernels=kernel_times(advance, device)) if profile else {})
 
 
 def ours(model: Any, row: Row, ids: Tensor, check: bool, profile: bool) -> Iterator[dict[str, Any]]:

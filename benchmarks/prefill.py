@@ -67,6 +67,17 @@ def first_token(model: Any, title: str, length: int) -> dict[str, Any]:
 
     assert (obstacle := call().obstacle) is None, obstacle
     row = {"Model": title, "Tokens": length, "First token, ms": median_milliseconds(call, 9 if length < 2048 else 3)}
+    row["In a warm session, ms"] = None
+    if length <= TURN:
+        with models.Session() as session:
+
+            def another() -> models.Generation:
+                return models.generate(
+                    model, ids.random_(1, model.config.vocab_size), max_new_tokens=1, session=session
+                )
+
+            another()
+            row["In a warm session, ms"] = median_milliseconds(another, 9)
     if device.type == "cuda":
         with torch.no_grad():
             decoder = make_decoder(model, 1, length + 1, "native", False)[0]

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from fusewright import models
-from fusewright.models.generation import fingerprint
+from fusewright.harness import accuracy
+from fusewright.models.generation import decoders, fingerprint, replay
 from fusewright.models.generation.fused import FusedDecoder
 
 
@@ -42,13 +43,13 @@ def test_a_turn_prefills_only_its_new_tokens(tiny, ask, prompts, monkeypatch, na
     texts = [prompt.tolist() for prompt in prompts]
     first = ask(model, texts, session)
     texts = [text + answer + [5, 6] for text, answer in zip(texts, first.tokens, strict=True)]
-    batch = FusedDecoder._batch
+    batch = FusedDecoder._states
 
     def counted(self, prompts, spans, as_rows):
         counts.append(sum(span.end - span.start for span in spans))
         return batch(self, prompts, spans, as_rows)
 
-    monkeypatch.setattr(FusedDecoder, "_batch", counted)
+    monkeypatch.setattr(FusedDecoder, "_states", counted)
     second = ask(model, texts, session)
     assert (first.reused_tokens, second.reused_tokens) == (0, sum(map(len, texts)) - 9)
     assert counts == [9, sum(map(len, texts))]
@@ -207,6 +208,22 @@ def test_the_cache_is_freed_at_once(model, text, monkeypatch, how):
 def test_a_copy_starts_empty(model, ask, text):
     ask(model, text, session := models.Session())
     assert ask(model, text, copy.deepcopy(session)).reused_tokens == 0
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v3"])
+def test_a_short_prefill_is_replayed(tiny, own_logits, device, monkeypatch, name):
+    """The graph is captured on padding, between the two parts of the texts."""
+    monkeypatch.setattr(decoders, "has_kernels", lambda device: True)
+    if device.type == "cpu":
+        monkeypatch.setattr(replay, "Replayed", lambda step, device: step)
+    model, texts = tiny(name, bits=None), [torch.randint(1, 96, (length,)) for length in (230, 12)]
+    decoder = decoders.make_decoder(model, 2, 256, "native", True)[0]
+    with torch.no_grad():
+        decoder.prefill([texts[0][:200], texts[1][:3]])
+        decoder.capture_short_prefill()
+        ours = decoder.prefill(texts, [200, 3])
+    theirs = torch.stack([own_logits(model, text)[-1] for text in texts])
+    assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() <= accuracy.CHAIN
 
 
 @pytest.mark.gpu

@@ -230,10 +230,11 @@ def generate(
                     on_token(index, chosen[index])
             if not (running := [index for index in running if chosen[index] not in stops]):
                 break
+        if call.kept is not None and not broken:
+            call.kept.note(rows, results)
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # queued steps still use the graph and the cache
         if call.kept is not None and not broken:
-            call.kept.note(rows, results)
             ending.pop_all()
             give_back(call.kept)
     if broken:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.models.generation import replay
 from fusewright.models.layers import Decoder
 from fusewright.models.layers.batch import MAX_STEP_TOKENS, Batch, Room, Rows, Span, Spans
 
@@ -34,6 +35,14 @@ def _chunks(parts: Sequence[tuple[int, int, int]], size: int, multiple: int) -> 
         yield spans
 
 
+def _batch(table: Tensor, count: int, spans: list[Span] | None) -> Batch:
+    tokens, positions, requests, slots = table[:4, :count]
+    if spans is not None:
+        return Spans(tokens.long(), positions, requests, slots, spans)
+    lengths, owners = table[4:, : count // ROW_TOKENS]
+    return Rows(tokens.long(), positions, requests, slots, lengths, owners[:, None])
+
+
 def _quickly(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A CPU's step is many small PyTorch calls, each of which costs less in inference mode."""
 
@@ -50,30 +59,43 @@ class FusedDecoder:
 
     def __init__(self, decoder: Decoder, room: Room) -> None:
         self.decoder, self.room, self._is_allocated = decoder, room, False
+        self._short: tuple[Tensor, replay.Replayed] | None = None
         # One tensor, so that one launch advances the first three rows. They start at multiples of 16 bytes.
         self._counters = torch.zeros(4, room.requests + -room.requests % 4, dtype=torch.int32, device=room.device)
         self._advancing, unused = self._counters[:3], self._counters[0]
         positions, slots, lengths, requests = self._counters[:, : room.requests]
         self._step = Rows(unused, positions, requests, slots, lengths, None)
 
-    def _batch(self, prompts: Sequence[Tensor], spans: list[Span], as_rows: bool) -> Batch:
-        """Its tensors reach the device in one copy."""
-        count, capacity = spans[-1].rows.stop, self.room.capacity
+    def _table(self, prompts: Sequence[Tensor], spans: list[Span], count: int) -> Tensor:
+        """All that the layers are told of `count` tokens, so that it reaches the device in one copy."""
         table = torch.zeros(6, count + -count % 4, dtype=torch.int32, device="cpu")
         tokens, positions, requests, slots, lengths, owners = table.numpy()
         requests[:] = slots[:] = -1
         for request, start, end, rows in spans:
             tokens[rows], positions[rows], requests[rows] = prompts[request][start:end], range(start, end), request
-            slots[rows] = positions[rows] + request * capacity
-        if as_rows:
-            lasts = slice(ROW_TOKENS - 1, count, ROW_TOKENS)
-            lengths[: count // ROW_TOKENS], owners[: count // ROW_TOKENS] = positions[lasts] + 1, requests[lasts]
-        moved = table.to(self.room.device, non_blocking=True)
-        ids, *places = moved[:4, :count]
-        if not as_rows:
-            return Spans(ids.long(), *places, spans)  # type: ignore[call-arg, arg-type]
-        row_lengths, row_owners = moved[4:, : count // ROW_TOKENS]
-        return Rows(ids.long(), *places, row_lengths, row_owners[:, None])  # type: ignore[call-arg, arg-type]
+            slots[rows] = positions[rows] + request * self.room.capacity
+        if spans:
+            lasts, row_count = slice(ROW_TOKENS - 1, spans[-1].rows.stop, ROW_TOKENS), spans[-1].rows.stop // ROW_TOKENS
+            lengths[:row_count], owners[:row_count] = positions[lasts] + 1, requests[lasts]
+        return table
+
+    def _states(self, prompts: Sequence[Tensor], spans: list[Span], as_rows: bool) -> Tensor:
+        count = spans[-1].rows.stop
+        if as_rows and self._short is not None and count <= MAX_STEP_TOKENS:
+            table, replayed = self._short
+            table.copy_(self._table(prompts, spans, MAX_STEP_TOKENS), non_blocking=True)
+            return replayed()
+        table = self._table(prompts, spans, count).to(self.room.device, non_blocking=True)
+        room, self._is_allocated = None if self._is_allocated else self.room, True
+        return self.decoder.states(_batch(table, count, None if as_rows else spans), room)
+
+    def capture_short_prefill(self) -> None:
+        """From now on, up to `MAX_STEP_TOKENS` new tokens are one replay. Launching them takes longer than they do."""
+        if self._short is None:
+            decoder, table = self.decoder, self._table([], [], MAX_STEP_TOKENS).to(self.room.device)
+            replayed = replay.Replayed(lambda: decoder.states(_batch(table, MAX_STEP_TOKENS, None)), table.device)
+            replayed()  # on padding alone, which changes no state
+            self._short = table, replayed
 
     def _layout(self, parts: list[tuple[int, int, int]]) -> Iterator[tuple[list[Span], bool]]:
         """On a GPU, requests with few new tokens take the step's kernels, all in the same launches."""
@@ -91,10 +113,7 @@ class FusedDecoder:
         self._counters[:, : len(ends)].copy_(torch.tensor(counts, dtype=torch.int32, device="cpu").T, non_blocking=True)
         parts = list(zip(range(len(ends)), cached or [0] * len(ends), ends, strict=True))
         for spans, as_rows in self._layout(parts):
-            states = self.decoder.states(
-                self._batch(prompts, spans, as_rows), None if self._is_allocated else self.room
-            )
-            self._is_allocated = True
+            states = self._states(prompts, spans, as_rows)
             if ending := [span for span in spans if span.end == ends[span.request]]:
                 rows = torch.stack([states[span.rows.stop - 1] for span in ending])
                 lasts.update(zip((span.request for span in ending), rows, strict=True))

@@ -94,7 +94,9 @@ class Kept:
         return (logits, sum(cached)) if torch.equal(found, self._expected) else None
 
     def note(self, prompts: Sequence[Tensor], answers: Sequence[list[int]]) -> None:
-        """An answer's last token may not be in the cache, and steps that ran past it may be."""
+        """Ends a call. An answer's last token may not be in the cache, and steps that ran past it may be."""
+        if self.loop.graph:
+            self.loop.decoder.capture_short_prefill()
         for request, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             self._texts[request] = torch.cat((prompt, prompt.new_tensor(answer[:-1])))
             self._written[request] = max(self._written[request], len(prompt) + self.loop.steps)

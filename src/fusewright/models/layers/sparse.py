@@ -52,20 +52,20 @@ class SparseBlock(nn.Module):
         for name in ("shared_experts", "shared_expert", "shared_expert_gate"):
             setattr(self, name, getattr(stock, name, None))
 
-    def route(self, x: Tensor, gate: Function | None = None) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[T, H] to expert ids and weights [T, k]."""
         name = "e_score_correction_bias"
         bias = getattr(self.gate if hasattr(self.gate, name) else self, name, None)
-        return moe.route(self.recorder((gate or self.gate)(x)), bias=bias, **self.routing)
+        return moe.route(self.recorder(self.gate(x) if logits is None else logits), bias=bias, **self.routing)
 
     def parts(
-        self, x: Tensor, gate: Function | None = None, shared: Function | None = None
+        self, x: Tensor, logits: Tensor | None = None, shared: Function | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """For x [T, H]: the outputs of the routed experts and of any shared one, and the routing weights.
 
-        `gate` and `shared` stand in for the modules, where the caller has a faster form of them.
+        A caller with a quicker way to the router's `logits` or to the `shared` expert may give those.
         """
-        expert_ids, weights = self.route(x, gate)
+        expert_ids, weights = self.route(x, logits)
         routed, extra = self.switch_mlp(x, expert_ids, weights), None
         if self.shared_experts is not None:
             extra = (shared or self.shared_experts)(x)

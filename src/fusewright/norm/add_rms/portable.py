@@ -5,12 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusewright.device.norm import normalized, prefetch_rows, rounded
+from fusewright.device.norm import normalized, rounded
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.norm.add_rms.api import AddRms
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
+
+MAX_EARLY_TOKENS = 1  # up to which the next kernel starts, and asks for its weights, before this one's input is there
 
 
 @triton.jit
@@ -21,16 +23,13 @@ def _row(pointer, offsets, live):
 @triton.jit
 def add_and_normalize(
     residual, update, extra, weight, update_weight, scale, total, out, token_stride, column_stride, eps, multiplier,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
-    if weight is not None and PREFETCH:
-        prefetch_rows(weight, WIDTH, BLOCK)
-    if update_weight is not None and PREFETCH:
-        prefetch_rows(update_weight, WIDTH, BLOCK)
+    pdl_launch_dependents(PDL and EARLY)
     pdl_wait(PDL)
-    pdl_launch_dependents(PDL)
+    pdl_launch_dependents(PDL and not EARLY)
 
     # Every load comes before the first sum, so that their latencies overlap.
     gains = None if weight is None else _row(weight, columns, live)
@@ -72,6 +71,5 @@ def build(plan: Plan, call: AddRms, config: Config) -> None:
         **{name: None if each is None else plan.contiguous(each) for name, each in rows.items()},
         update=call.update, token_stride=call.update.stride(0), column_stride=call.update.stride(1),
         scale=call.scale, total=total, out=out, eps=call.eps, multiplier=call.multiplier,
-        WIDTH=width, BLOCK=config.block, OFFSET=call.offset, PDL=plan.target.has_pdl,
-        PREFETCH=plan.target.has_pdl and tokens <= plan.target.num_sms,
+        WIDTH=width, BLOCK=config.block, OFFSET=call.offset, EARLY=tokens <= MAX_EARLY_TOKENS, PDL=plan.target.has_pdl,
     )  # fmt: skip
