@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusewright.harness.families.moe.trials import MXFP4, Format, Layer, Product
+from fusewright.moe.gemm.nvidia import config
 from fusewright.runtime.target import SM_86, SM_90, has_triton, interpreting
 
 if not (has_triton() and interpreting()):
@@ -23,10 +24,11 @@ CASES = {  # the kernel, the count of SMs, and the call
     ),
     "small_m": ("gemm_small_m", 2, Product(Format(6, 128), tokens=5, rows=40, columns=2304)),
     "small_m/experts": ("gemm_small_m", 8, Layer(MIXED, 9, 2, 2, 96, 32, FP16, "gelu", biased=True)),
-    "down_reduce": ("gemv_down_reduce", 2, Layer((Format(2, 32),) * 3, 1, 3, 4, 64, 32, biased=True)),
-    "per_sm": ("gemv_gate_up_per_sm", 4, Layer((Format(4, 32),) * 3, 1, 2, 2, 64, 32, biased=True)),
-    "per_sm/mxfp4": ("gemv_gate_up_per_sm", 4, Layer((MXFP4,) * 3, 1, 2, 2, 64, 32, FP16, "clamped_swiglu")),
-    "per_sm/two_tiles": ("gemv_down_per_sm", 4, Layer((Format(3, 32),) * 3, 1, 2, 2, 96, 32, biased=True)),
+    "gemv": ("gemv", 2, Product(Format(5, 32), tokens=1, rows=24, columns=4128, dtype=FP16, biased=True)),
+    "down": ("gemv_down", 2, Layer((Format(2, 32),) * 3, 1, 3, 4, 64, 32, biased=True)),
+    "per_sm": ("gemv", 4, Layer((Format(4, 32),) * 3, 1, 2, 2, 64, 32, biased=True)),
+    "per_sm/mxfp4": ("gemv", 4, Layer((MXFP4,) * 3, 1, 2, 2, 64, 32, FP16, "clamped_swiglu")),
+    "per_sm/two_tiles": ("gemv_down", 4, Layer((Format(3, 32),) * 3, 1, 2, 2, 96, 32, biased=True)),
     "ampere/multistage": ("gemm_multistage", 1, Product(tokens=70, rows=72, columns=384)),
     "ampere/multistage/experts": ("gemm_multistage", 2, Layer(MIXED, 40, 2, 2, 160, 96, biased=True, skewed=True)),
     "ampere/multistage/mxfp4": ("gemm_multistage", 1, Product(MXFP4, 70, 2, 136, 160, FP16, mapped=True)),
@@ -49,10 +51,18 @@ def test_kernels(seed, name):
     assert calls[-1].backend == options_of(name)["backend"] and kernel in calls[-1].kernel
 
 
+@pytest.mark.parametrize("kernel", ["gemv_down", "gemv_down_long"])
+def test_down_refills_its_stages(monkeypatch, kernel):
+    """Three rounds in two stages. A layer for which `choose` gives more rounds than stages is slow to emulate."""
+    monkeypatch.setattr(config, "_down_tiling", lambda *_: config.Tiling(kernel, tiles=1, warps=8, stages=2))
+    problem, calls = emulator.check(Layer((Format(2, 32),) * 3, 1, 17, 4, 32, 32, biased=True), num_sms=4)
+    assert problem is None and calls[-1].kernel.endswith(kernel)
+
+
 @pytest.mark.parametrize(
     "name, fault",
     [("specialized", fault) for fault in PIPELINE_FAULTS]
-    + [(name, "no cp.async wait") for name in ("small_m", "down_reduce", "per_sm", "ampere/multistage")],
+    + [(name, "no cp.async wait") for name in ("small_m", "gemv", "per_sm", "ampere/multistage")],
 )
 def test_a_planted_fault_is_caught(name, fault):
     assert emulator.catches(fault, CASES[name][2], **options_of(name))

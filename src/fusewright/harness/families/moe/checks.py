@@ -55,12 +55,16 @@ def nvidia_configs() -> list[CheckCase]:
         "1-seat/split": Layer((Format(3, 32),) * 3, 1, 16, 16, 288, 1056),
         "1-seat/long": Layer((Format(2, 32),) * 3, 1, 2, 2, 96, 8352),
         "1-seat/summed": Layer((Format(5, 32, FP16),) * 3, 2, 7, 64, 160, 928, FP16),
-        "1-seat/summed/mxfp4": Layer((MXFP4,) * 3, 1, 10, 16, 2208, 288, biased=True, mapped=True),
-        "1-seat/summed/8-bit": Layer((Format(8, 128, FP32),) * 3, 1, 3, 8, 2176, 128),
+        "1-seat/summed/mxfp4": Layer((MXFP4,) * 3, 1, 10, 8, 4256, 288, biased=True, mapped=True),
+        "1-seat/summed/8-bit": Layer((Format(8, 128, FP32),) * 3, 1, 3, 8, 4352, 128),
+        "1-seat/spread/two-tiles": Layer((MXFP4,) * 3, 1, 10, 16, 2208, 288, biased=True, mapped=True),
+        "1-seat/summed/long": Layer((Format(6, 32),) * 3, 1, 13, 4, 800, 1056, biased=True, mapped=True),
+        "1-seat/summed/wide": Layer((MXFP4,) * 3, 1, 10, 4, 4384, 1056, FP16, biased=True),
         "1-seat/spread": Layer((Format(3, 32),) * 3, 1, 10, 4, 1184, 416, activation="gelu", biased=True),
         "1-seat/spread/mxfp4": Layer((MXFP4,) * 3, 1, 10, 16, 160, 288, biased=True, mapped=True),
         "1-seat/spread/8-bit": Layer((Format(8, 128, FP32),) * 3, 1, 3, 8, 1152, 128),
         "1-seat/spread/3-tokens": Layer((Format(1, 128, FP16),) * 3, 3, 4, 64, 256, 128, FP16, "clamped_swiglu"),
+        "1-seat/spread/four-rounds": Layer((Format(4, 32),) * 3, 1, 2, 2, 3104, 96),
         "1-seat/spread/ring": Layer((Format(8, 32), Format(6, 32), Format(2, 32)), 1, 9, 3, 1952, 608, FP16),
         "1-seat/spread/ring/5-bit": Layer((Format(5),) * 3, 1, 14, 4, 1216, 640),
         "8-seats/split": Layer((Format(3, 32),) * 3, 3, 2, 4, 1056, 1056),
@@ -78,7 +82,10 @@ def nvidia_configs() -> list[CheckCase]:
     cases.append(named("config/linear/128-seats", Product(Format(4, 128), 1060, rows=2101, dtype=FP16, biased=True)))
     scales = itertools.cycle((torch.bfloat16, FP16, FP32))
     formats = [*map(Format, BITS, itertools.cycle(GROUP_SIZES[::-1]), scales), MXFP4]
+    lengths = itertools.cycle((768, 4096, 1152, 2176, 5120))
     for format, dtype in itertools.product(formats, (torch.bfloat16, FP16)):
+        one_row = Product(format, 1, 0, 41, next(lengths) + format.group_size, dtype, biased=dtype == FP16)
+        cases.append(named(f"config/linear/1-seat/{format}/{dtype}".replace("torch.", ""), one_row))
         for block_m, tokens in (8, 200), (32, 1000):
             product = Product(format, tokens, 64, 400, 256 + format.group_size, dtype)
             name = f"config/indexed_linear/{block_m}-seats/{format}/{dtype}"

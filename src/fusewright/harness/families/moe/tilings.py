@@ -19,8 +19,8 @@ Use = tuple[int, bool, Tiling]  # block_m, whether the GEMM is gate and up, and 
 _FORMATS = Format(8, 32, checks.FP32), Format(8), Format(6), Format(5), Format(4), Format(3), Format(2), Format(1, 128)
 # Users' digest files hold the names of the cases, so these stay as they were released.
 _CASE_NAMES = dict(
-    gemm_small_m="few", gemm_warp_specialized="many", gemv_down_reduce="summed",
-    gemv_gate_up_per_sm="spread", gemv_down_per_sm="spread_summed", gemm_multistage="multistage",
+    gemm_small_m="few", gemm_warp_specialized="many", gemv_down_long="summed",
+    gemv="spread", gemv_down="spread_summed", gemm_multistage="multistage",
 )  # fmt: skip
 
 
@@ -62,7 +62,9 @@ def _candidates() -> list[Layer]:
 def _label(use: Use) -> str:
     block_m, gated, tiling = use
     sizes = "x".join(map(str, (tiling.tiles, tiling.warps, tiling.stages, tiling.n_tiles)))
-    return f"{block_m}-seats/{'gated' if gated else 'plain'}/{_CASE_NAMES[tiling.kernel]}-{sizes}"
+    is_streamed = tiling.kernel in ("gemv", "gemv_down") and tiling.registers is None
+    name = _CASE_NAMES[tiling.kernel].replace("spread", "streamed" if is_streamed else "spread")
+    return f"{block_m}-seats/{'gated' if gated else 'plain'}/{name}-{sizes}"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The GEMM for block_m of 32, 64 or 128, on mma.sync. With full M-tiles it is bound by the tensor cores.
+"""The GEMM for block_m of 32 or 64, on mma.sync. With full M-tiles it is bound by the tensor cores.
 
 Tile: one or two N-tiles of 16 × `SPEC.tiles` rows, times block_m, in steps of 128 along K.
 Warps: each dequantises its own tiles of every N-tile into registers, and multiplies them by all the rows of x. So no

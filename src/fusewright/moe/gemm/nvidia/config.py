@@ -8,25 +8,23 @@ from fusewright.moe.gemm.problem import Gemm, Routing, choose_schedule
 from fusewright.runtime.sizes import ceil_div, padded
 from fusewright.runtime.target import Target
 
-MAX_REDUCE_ROUNDS = 16
-EARLY_BYTES = 12 * 2**20
-SECOND_EARLY_BYTES = 0
-GUESS_BYTES = 0
-PER_SM_KIB = 114  # the least shared memory of a gemv_gate_up_per_sm block: just over half of an SM's
+MAX_ROUNDS = 16  # of a GEMV, which is unrolled
+EARLY_BYTES = 4 * 2**20  # more would delay the kernel ahead by as much as it saves
+PER_SM_KIB = 114  # the shared memory that a `gemv` block claims to be alone: just over half of an SM's
 
 
 class Tiling(NamedTuple):
     kernel: str  # its function's name
     tiles: int  # of 16 rows, in each of a block's N-tiles
     warps: int  # a multiple of `tiles` if they also split K; with warp specialization, those of each role
-    stages: int  # if it `reduces`: its rounds, times `tiles`
+    stages: int
     n_tiles: int = 1  # gate and up are one each
-    registers: int | None = None  # of a thread, where two kernels must share an SM
+    registers: int | None = None  # of a thread, if limited. A GEMV then runs as one block on an SM
 
     @property
     def reduces(self) -> bool:
         """Whether the GEMM also weights and adds up each token's pairs."""
-        return self.kernel in ("gemv_down_reduce", "gemv_down_per_sm")
+        return self.kernel in ("gemv_down_long", "gemv_down")
 
     @property
     def is_persistent(self) -> bool:
@@ -45,23 +43,20 @@ def tile_bytes(gemm: Gemm, n_tiles: int) -> int:
     return sum(sizes) * n_tiles // len(sizes)
 
 
-def early_steps(routing: Routing, gemm: Gemm, schedule: str, is_second: bool) -> int | None:
-    """The steps of its weights that `gemm_small_m` brings into L2 while the kernel ahead still runs."""
-    step_bytes = max(1, ceil_div(gemm.rows, 16) * tile_bytes(gemm, len(gemm.packings)))
-    if is_second:
-        return SECOND_EARLY_BYTES // (step_bytes * max(routing.num_pairs, 1)) if schedule == "per_pair" else None
-    if routing.experts > 1 and 2 * routing.num_pairs < routing.known_ids:
+def early_steps(routing: Routing, gemm: Gemm) -> int | None:
+    """How many steps from the table's start a call brings into L2 while the kernel ahead still runs.
+
+    It cannot read the ids yet, so it does this only if most experts are likely to be chosen.
+    """
+    if 2 * routing.num_pairs < routing.known_ids or routing.known_ids > routing.experts:
         return None
-    return min(
-        (EARLY_BYTES if routing.experts == 1 else GUESS_BYTES) // step_bytes,
-        routing.experts * ceil_div(gemm.columns, 128),
-    )
+    step_bytes = ceil_div(gemm.rows, 16) * tile_bytes(gemm, len(gemm.packings))
+    return min(EARLY_BYTES // max(step_bytes, 1), routing.experts * ceil_div(gemm.columns, 128))
 
 
 def _small_m_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Target) -> Tiling:
     tiling = _preferred_small_m_tiling(gemm, block_m, m_tiles, target)
-    stage = tiling.warps * tile_bytes(gemm, tiling.n_tiles) + tiling.warps // tiling.tiles * block_m * 256
-    return tiling._replace(stages=min(tiling.stages, target.shared_bytes // stage))
+    return _fitted(tiling, gemm, tiling.warps // tiling.tiles * block_m, target)
 
 
 def _preferred_small_m_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Target) -> Tiling:
@@ -82,12 +77,30 @@ def _preferred_small_m_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Ta
     return Tiling("gemm_small_m", 1, 4, 4, 2 if tiles_each >= 3 else 1)
 
 
-def _down_reduce_tiling(routing: Routing, down: Gemm, target: Target) -> Tiling | None:
-    """Only if all of down's weights can wait in shared memory, and leave room there for gate and up."""
-    rounds = ceil_div(routing.top_k * ceil_div(down.columns, 128), 8)
-    blocks_each = ceil_div(routing.tokens * ceil_div(down.rows, 16), target.num_sms)
-    fits = blocks_each * rounds * 8 * (tile_bytes(down, 1) + 256) <= target.shared_bytes * 3 // 4
-    return Tiling("gemv_down_reduce", 1, 8, rounds) if fits and 0 < rounds <= MAX_REDUCE_ROUNDS else None
+def _fitted(tiling: Tiling, gemm: Gemm, input_rows: int, target: Target) -> Tiling:
+    """With no more stages than fit, if each also holds so many rows of x. 1 KiB is left for the results."""
+    stage = tiling.warps * tile_bytes(gemm, tiling.n_tiles) + 256 * input_rows
+    return tiling._replace(stages=min(tiling.stages, (target.shared_bytes - 1024) // stage))
+
+
+def _gemv_tiling(gemm: Gemm, target: Target) -> Tiling | None:
+    """Only if most of its warps have a step. Gate and up gain from it only if they need no more than three rounds."""
+    steps, n_tiles = ceil_div(gemm.columns, 128), len(gemm.packings)
+    if not 6 <= steps <= 8 * (MAX_ROUNDS if n_tiles == 1 else 3):
+        return None
+    return _fitted(Tiling("gemv", 1, 8, min(4, ceil_div(steps, 8)), n_tiles), gemm, 0, target)
+
+
+def _down_tiling(routing: Routing, down: Gemm, target: Target) -> Tiling | None:
+    """For down and the weighted sum together. `gemv_down` holds x in registers, so only a few rounds suit it."""
+    pieces, blocks = routing.top_k * ceil_div(down.columns, 128), routing.tokens * ceil_div(down.rows, 16)
+    if not 0 < pieces <= 8 * MAX_ROUNDS or (pieces < 8 and blocks > 4 * target.num_sms):
+        return None
+    if pieces <= 64:
+        return _fitted(Tiling("gemv_down", 1, 8, min(4, ceil_div(pieces, 8))), down, 0, target)
+    if pieces <= 96:
+        return _fitted(Tiling("gemv_down", 1, 16, 3), down, 0, target)
+    return _fitted(Tiling("gemv_down_long", 1, 8, 6), down, 8, target)
 
 
 def _per_sm_tilings(routing: Routing, gated: Gemm, down: Gemm, target: Target) -> list[Tiling] | None:
@@ -95,7 +108,7 @@ def _per_sm_tilings(routing: Routing, gated: Gemm, down: Gemm, target: Target) -
     if not target.has_pdl or not 0 < routing.num_pairs <= target.num_sms:
         return None
     down_tiles = ceil_div(ceil_div(down.rows, 16), target.num_sms // routing.tokens)
-    if down_tiles > (2 if routing.tokens == 1 else 1):
+    if not 0 < down_tiles <= (2 if routing.tokens == 1 else 1):
         return None
     rounds = down_tiles * ceil_div(routing.top_k * ceil_div(down.columns, 128), 16)
     room = target.shared_bytes - 1024 - rounds * 16 * tile_bytes(down, 1)
@@ -107,8 +120,8 @@ def _per_sm_tilings(routing: Routing, gated: Gemm, down: Gemm, target: Target) -
     def stages(warps: int) -> int:
         return (room - padded(tiles) * warps * 128) // (warps * tile_bytes(gated, 2))
 
-    gate_up_tiling = partial(Tiling, "gemv_gate_up_per_sm", tiles, n_tiles=2)
-    down_tiling = partial(Tiling, "gemv_down_per_sm", tiles=down_tiles, warps=16, stages=rounds)
+    gate_up_tiling = partial(Tiling, "gemv", tiles, n_tiles=2)
+    down_tiling = partial(Tiling, "gemv_down", tiles=down_tiles, warps=16, stages=rounds)
     if stages(8) >= tiles * turns:  # every weight is fetched at once
         return [gate_up_tiling(warps=8, stages=tiles * turns, registers=64), down_tiling(registers=96)]
     if turns == 2 and stages(16) >= 2:  # more warps refill the stages sooner
@@ -117,8 +130,8 @@ def _per_sm_tilings(routing: Routing, gated: Gemm, down: Gemm, target: Target) -
 
 
 def choose_for(
-    routing: Routing, gemms: tuple[Gemm, ...], target: Target, large_m_tiling: Callable[[Gemm, int, int, Target], Tiling],
-    max_block_m: int, block_rows: int,
+    routing: Routing, gemms: tuple[Gemm, ...], target: Target,
+    large_m_tiling: Callable[[Gemm, int, int, Target], Tiling], max_block_m: int, block_rows: int,
 ) -> Config:  # fmt: skip
     """The last three describe the backend's own kernel, whose N-tile has `block_rows` rows."""
     schedule = choose_schedule(routing)
@@ -142,6 +155,8 @@ def choose_for(
     m_tiles = experts * max(1, ceil_div(int(each), block_m))
     tiling_of = _small_m_tiling if block_m <= 16 else large_m_tiling
     tilings = [tiling_of(gemm, block_m, m_tiles, target) for gemm in gemms]
-    if schedule == "per_pair" and routing.reduced and (down := _down_reduce_tiling(routing, gemms[1], target)):
+    if block_m == 1:
+        tilings[0] = _gemv_tiling(gemms[0], target) or tilings[0]
+    if schedule == "per_pair" and routing.reduced and (down := _down_tiling(routing, gemms[1], target)):
         tilings = _per_sm_tilings(routing, gemms[0], gemms[1], target) or [tilings[0], down]
     return Config(schedule, block_m, tuple(tilings))

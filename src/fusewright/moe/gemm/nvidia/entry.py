@@ -63,7 +63,8 @@ def gemm(
 ):  # fmt: skip
     call = Call(
         x, out, Matrix(codes, factors, bias), Matrix(up_codes, up_factors, up_bias), m_tile_experts, m_tile_pairs,
-        expert_map, num_pairs, known_ids, experts, fanout, work_count, x_stride, gl.to_tensor(rows), columns, early_steps,
+        expert_map, num_pairs, known_ids, experts, fanout, work_count, x_stride, gl.to_tensor(rows), columns,
+        early_steps,
     )  # fmt: skip
     BODY(call, SPEC)
 

@@ -90,9 +90,9 @@ def gemm_small_m(call, SPEC: gl.constexpr):
     LANES: gl.constexpr = min(32, 4 * SPEC.tiles)
     RESULT: gl.constexpr = gl.BlockedLayout([1, 4], [32 // LANES, LANES], [WARPS, 1], [1, 0])
 
-    if call.early_steps is not None and not SPEC.second:  # the ids may not be written yet, so this is a guess
+    if call.early_steps is not None:  # the ids may not be written yet, so this is a guess
         m_tile, tile = place_of(call, gl.program_id(0), SPEC)
-        prefetch_weights(call, Work(m_tile, m_tile, tile), 0, call.early_steps - m_tile * step_count(call), SPEC)
+        prefetch_weights(call, Work(m_tile, m_tile, tile), call.early_steps - m_tile * step_count(call), SPEC)
     pdl_wait(SPEC.pdl and not SPEC.second)
     pdl_launch_dependents(SPEC.pdl and not SPEC.second)
     work = find_work(call, gl.program_id(0), SPEC)
@@ -111,8 +111,6 @@ def gemm_small_m(call, SPEC: gl.constexpr):
     if SPEC.second:  # these weights travel while gate and up are still running
         for stage in range(SPEC.stages):
             fetch_weights(call, work, n_tiles, stage, stage * SPLITS, SPEC)
-        if call.early_steps is not None:
-            prefetch_weights(call, work, SPEC.stages * SPLITS, call.early_steps, SPEC)
         pdl_wait(True)
         pdl_launch_dependents(True)
     for stage in range(SPEC.stages):

@@ -8,14 +8,14 @@ from fusewright.moe.gemm.api import Call
 from fusewright.moe.gemm.nvidia import entry
 from fusewright.moe.gemm.nvidia.config import Config, early_steps
 from fusewright.moe.gemm.nvidia.gemm_small_m import gemm_small_m
-from fusewright.moe.gemm.nvidia.gemv_down_reduce import gemv_down_reduce
-from fusewright.moe.gemm.nvidia.gemv_one_block_per_sm import gemv_down_per_sm, gemv_gate_up_per_sm
+from fusewright.moe.gemm.nvidia.gemv import gemv, gemv_down
+from fusewright.moe.gemm.nvidia.gemv_down_long import gemv_down_long
 from fusewright.moe.gemm.problem import Gemm, Routing, max_m_tiles
 from fusewright.moe.gemm.steps import add_steps
 from fusewright.runtime.plan import Plan, parameters
 from fusewright.runtime.sizes import ceil_div
 
-GEMVS = {kernel.fn.__name__: kernel for kernel in (gemv_down_reduce, gemv_gate_up_per_sm, gemv_down_per_sm)}
+GEMVS = {kernel.fn.__name__: kernel for kernel in (gemv_down_long, gemv, gemv_down)}
 
 
 def build(plan: Plan, call: Call, config: Config, large_m: Any) -> None:
@@ -43,13 +43,14 @@ def _launch(
         second=pdl and number == 1,
     )
     launch = partial(plan.launch, num_warps=tiling.warps, maxnreg=tiling.registers, pdl=pdl)
+    early = early_steps(routing, spec) if pdl and number == 0 else None
     if tiling.kernel in GEMVS:  # a GEMV is compiled for its sizes, and takes only some of the arguments
         kernel, ids = GEMVS[tiling.kernel], given["m_tile_experts"]
         given.update(ids=ids, TOP_K=routing.top_k, ROWS=spec.rows, COLUMNS=spec.columns, REGISTERS=tiling.registers)
+        given.update(early_steps=early)
         blocks = routing.tokens * ceil_div(spec.rows, block_rows) if tiling.reduces else work_count
         launch(kernel, (blocks,), **{name: given[name] for name in parameters(kernel.fn)})
     elif tiling.kernel == "gemm_small_m":
-        early = early_steps(routing, spec, config.schedule, number == 1) if pdl else None
         launch(entry.gemm, (work_count,), **given, work_count=work_count, early_steps=early, BODY=gemm_small_m)
     else:
         blocks = min(work_count, plan.target.num_sms) if tiling.is_persistent else work_count

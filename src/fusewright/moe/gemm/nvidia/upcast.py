@@ -7,8 +7,6 @@ Here a pair is two such codes, as in `layout`. All arithmetic on pairs is FMA, w
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusewright.formats.device import decode_e8m0
-
 
 @gluon.constexpr_function
 def _significand(dtype):
@@ -106,10 +104,22 @@ def _affine_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
 @gluon.jit
 def _mxfp4_pair(words, PAIR: gl.constexpr, DTYPE: gl.constexpr):
     """In the sign and the lowest exponent bits, a code means its value over the largest power of two but one."""
-    signs = _field(words, PAIR, 12) & _run(15, 1)
-    small = _field(words, PAIR, _significand(DTYPE) - 1) & _run(_significand(DTYPE) - 1, 3) | signs
+    if DTYPE.is_bf16():  # a product makes two copies of the code, and spares the busier unit that shifts
+        PLACE: gl.constexpr = PAIR % 2 * 4
+        code = _field(words, PAIR, PLACE) & _run(PLACE, 4)
+        copies = _apply("mul.lo.u32 $0, $1, $2;", code, (1 << 6 | 1 << 12) >> PLACE, 0)
+        small = copies & (_run(6, 3) | _run(15, 1))
+    else:  # here the copies would overlap
+        small = _field(words, PAIR, 9) & _run(9, 3) | _field(words, PAIR, 12) & _run(15, 1)
     POWER: gl.constexpr = _power(126 if DTYPE.is_bf16() else 14, DTYPE)
     return _apply(paired("fma.rn.# $0, $1, $2, $3;", DTYPE), small, POWER, _run(15, 1))  # adds -0
+
+
+@gluon.jit
+def mxfp4_scales(exponents):
+    """As `decode_e8m0`, with less work for the unit that unpacks the codes. Infinity times 0 gives 255 its NaN."""
+    scales = gl.maximum(exponents.to(gl.int32) << 23, 0x400000).to(gl.float32, bitcast=True)
+    return gl.fma(scales, gl.zeros_like(scales), scales)
 
 
 @gluon.jit
@@ -156,7 +166,7 @@ def group_factors(factors, GROUP: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.co
     stack = factors.reshape([WARPS, 8, factors.shape[1] // (16 * PARTS), 2, PARTS]).permute((0, 3, 1, 2, 4))
     stack = stack.reshape([WARPS, 16, factors.shape[1] // 16])
     if PARTS == 1:
-        scale = decode_e8m0(_pick(stack, GROUP))
+        scale = mxfp4_scales(_pick(stack, GROUP))
         return scale, gl.zeros_like(scale), gl.zeros_like(scale)
     else:
         scale = _pick(stack, 2 * GROUP).to(gl.float32)

@@ -76,12 +76,12 @@ def fetch_weights(call, work, n_tiles, slot, step, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def prefetch_weights(call, work, FIRST_STEP: gl.constexpr, count, SPEC: gl.constexpr):
+def prefetch_weights(call, work, count, SPEC: gl.constexpr):
     """Brings `count` steps into L2, a thread for each. It needs sm_90, as PDL does."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, gl.num_warps()], [0, 1])
     lanes, warps = gl.arange(0, 32, gl.SliceLayout(1, layout)), gl.arange(0, gl.num_warps(), gl.SliceLayout(0, layout))
-    steps = FIRST_STEP + lanes[:, None] * gl.num_warps() + warps[None, :]
-    wanted = steps < gl.minimum(FIRST_STEP + count, step_count(call))
+    steps = lanes[:, None] * gl.num_warps() + warps[None, :]
+    wanted = steps < gl.minimum(count, step_count(call))
     first = (work.expert.to(gl.int64) * step_count(call) + steps) * tile_count(call) + work.tile
     tiles = gl.minimum(SPEC.tiles * (len(SPEC.bits) if SPEC.activation is None else 1), tile_count(call) - work.tile)
     _prefetch(call.matrix, first, tiles, wanted, SPEC.bits[0], SPEC.groups[0])

@@ -1,9 +1,9 @@
-"""Down and the weighted sum in one launch, for a few tokens. Such a call is bound by the latency of its launches.
+"""Down and the weighted sum in one launch, where K is too long for `gemv_down` to hold x in registers.
 
 Tile: 16 columns of one token's output. A piece is one step of 128 along K, for one of the token's experts.
-Warps: 8. In each of `SPEC.stages` rounds, each multiplies one piece as in `gemm_small_m`. Their sums are then added.
-Shared memory: every piece's weights, which arrive while gate and up still run, and x. At most 3/4 of an SM's in all.
-Barriers: no mbarrier. The PDL wait comes before x is copied, and one cp.async wait after.
+Warps: 8. In each round, each multiplies one piece as in `gemm_small_m`. Their sums are then added.
+Shared memory: `SPEC.stages` rounds of the weights and of x. The first weights arrive while gate and up still run.
+Barriers: no mbarrier, only cp.async waits. The PDL wait comes before x is copied.
 """
 
 from triton.experimental import gluon
@@ -68,7 +68,7 @@ def _fetch_inputs(call, inputs, slots, warps, first_pair, ROUND: gl.constexpr, S
 
 
 @gluon.jit(do_not_specialize=["known_ids", "experts"])
-def gemv_down_reduce(
+def gemv_down_long(
     x, out, codes, factors, bias, ids, weights, expert_map, known_ids, experts,
     TOP_K: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SPEC: gl.constexpr,
 ):  # fmt: skip

@@ -1,13 +1,13 @@
-"""A layer for about one token, as two GEMV kernels with at most one block of each on an SM.
+"""The GEMVs, where each M-tile is one row of x: `gemv` for one matrix or for gate and up, and `gemv_down`.
 
-Such a call lasts as long as its busiest SM, and blocks would crowd onto the SMs that are free first. So a block of gate
-and up claims over half of an SM's shared memory, and a block of down over half of its registers. An SM then has room
-for one block of each kernel, but not for two of the same.
-
-Tile: gate and up take `SPEC.tiles` × 16 rows for one pair; down takes as many columns of one token's output.
-Warps: 8 or 16 for gate and up, and 16 for down. They split K in steps of 128, and each copies its own weights.
+Tile: `gemv` takes `SPEC.tiles` × 16 rows for one pair. `gemv_down` takes as many columns of one token's weighted sum.
+Warps: 8 or 16. They split K in steps of 128, and each copies its own weights. In a round, each takes one step.
 Shared memory: `SPEC.stages` packed tiles for each warp and matrix. x goes straight to registers.
-Barriers: no mbarrier, only cp.async waits. Down fetches its weights before its PDL wait.
+Barriers: no mbarrier, only cp.async waits. Down fetches its first weights before its PDL wait.
+
+With REGISTERS, a layer runs as at most one block of each kernel on an SM. Such a call lasts as long as its busiest SM,
+and with PDL, blocks would crowd onto the SMs that are free first. So a block of gate and up claims over half of an SM's
+shared memory, and a block of down over half of its registers. An SM then has room for one of each, but not for two.
 
 An MMA has eight columns, and one row of x would leave seven idle. Here columns 2q and 2q + 1 hold quarter q of the
 step, so four registers hold all of x, and the thread that receives those columns needs only that quarter's scale and
@@ -21,13 +21,12 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fusewright.device.hopper import plain_layout
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import keep_alive
-from fusewright.formats.device import decode_e8m0
 from fusewright.moe.gemm.device import activate, expert_of
 from fusewright.moe.gemm.nvidia.config import PER_SM_KIB
 from fusewright.moe.gemm.nvidia.entry import Call, Matrix, Work, biased
-from fusewright.moe.gemm.nvidia.gemv_down_reduce import add_biases, choices_by_round
-from fusewright.moe.gemm.nvidia.upcast import code_offset, ones, upcast_pair
-from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_by_warp, load_words
+from fusewright.moe.gemm.nvidia.gemv_down_long import add_biases, choices_by_round
+from fusewright.moe.gemm.nvidia.upcast import code_offset, mxfp4_scales, ones, upcast_pair
+from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_by_warp, load_words, prefetch_weights
 from fusewright.runtime.sizes import padded
 
 CLAIMED_KIB = gl.constexpr(PER_SM_KIB)
@@ -94,7 +93,7 @@ def load_tile(n_tile, slot, GROUPS: gl.constexpr, DTYPE: gl.constexpr):
         pairs += (_by_thread(upcast_pair(halves[index // 16], index % 16, MXFP4, DTYPE)),)
     factors = n_tile.factors.index(slot).load(_factor_layout(WARPS, GROUPS, 2 if MXFP4 else 4))
     if MXFP4:
-        parts = (decode_e8m0(factors).reshape([WARPS, 8 * GROUPS, 2]),)
+        parts = (mxfp4_scales(factors).reshape([WARPS, 8 * GROUPS, 2]),)
     else:
         parts = gl.split(factors.to(gl.float32).reshape([WARPS, 8 * GROUPS, 2, 2]))
     by_row = ()
@@ -155,48 +154,53 @@ def row_sums(partial):
 def _fetch(call, work, n_tiles, PIECE: gl.constexpr, TILES: gl.constexpr, STEPS: gl.constexpr, SPEC: gl.constexpr):
     """Pieces are in the order (tile, round, gate or up). In a round each warp has one step."""
     ROUNDS: gl.constexpr = (STEPS + gl.num_warps() - 1) // gl.num_warps()
-    IS_UP: gl.constexpr = PIECE % 2
-    TILE: gl.constexpr = PIECE // 2 // ROUNDS
-    FIRST_STEP: gl.constexpr = PIECE // 2 % ROUNDS * gl.num_warps()
+    IS_UP: gl.constexpr = PIECE % len(n_tiles)
+    TURN: gl.constexpr = PIECE // len(n_tiles)
+    TILE: gl.constexpr = TURN // ROUNDS
+    FIRST_STEP: gl.constexpr = TURN % ROUNDS * gl.num_warps()
     tile, steps = work.tile + TILE, FIRST_STEP + warp_numbers()
     tiles = work.expert.to(gl.int64) * (STEPS * TILES) + work.tile + warp_numbers() * TILES
     tiles += FIRST_STEP * TILES + TILE
     used = (steps < STEPS) & ((TILES % SPEC.tiles == 0) | (tile < TILES))
     matrix = call.up if IS_UP else call.matrix
-    fetch_by_warp(n_tiles[IS_UP], PIECE // 2 % SPEC.stages, matrix, tiles, used, SPEC.bits[IS_UP])
+    fetch_by_warp(n_tiles[IS_UP], TURN % SPEC.stages, matrix, tiles, used, SPEC.bits[IS_UP])
     async_copy.commit_group()
 
 
-@gluon.jit(do_not_specialize=["known_ids", "experts"])
-def gemv_gate_up_per_sm(
+@gluon.jit(do_not_specialize=["known_ids", "experts", "early_steps"])
+def gemv(
     x, out, codes, factors, bias, up_codes, up_factors, up_bias, ids, m_tile_pairs, expert_map, known_ids, experts,
-    x_stride, TOP_K: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SPEC: gl.constexpr,
+    x_stride, early_steps, TOP_K: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SPEC: gl.constexpr,
+    REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Gate and up. A block has `SPEC.tiles` tiles of one pair, and its warps split the steps."""
+    """Gate and up, or one matrix. A block has `SPEC.tiles` tiles of one pair, and its warps split the steps."""
     WARPS: gl.constexpr = gl.num_warps()
     TILES: gl.constexpr = (ROWS + 15) // 16
     STEPS: gl.constexpr = (COLUMNS + 127) // 128
     BLOCKS: gl.constexpr = (TILES + SPEC.tiles - 1) // SPEC.tiles
     ROUNDS: gl.constexpr = (STEPS + WARPS - 1) // WARPS
-    PIECES: gl.constexpr = 2 * ROUNDS * SPEC.tiles
-    AHEAD: gl.constexpr = 2 * SPEC.stages
+    MATRICES: gl.constexpr = len(SPEC.bits)
+    PIECES: gl.constexpr = MATRICES * ROUNDS * SPEC.tiles
+    AHEAD: gl.constexpr = MATRICES * SPEC.stages
     DTYPE: gl.constexpr = x.dtype.element_ty
     gate, up = Matrix(codes, factors, bias), Matrix(up_codes, up_factors, up_bias)
     call = Call(x, out, gate, up, ids, None, expert_map, None, known_ids, experts, TOP_K, None, x_stride, ROWS, COLUMNS)
-    if SPEC.pdl:
+    if REGISTERS is not None:
         keep_alive(gl.allocate_shared_memory(gl.int8, [CLAIMED_KIB, 1024], plain_layout(1)))
-    pair = gl.program_id(0) // BLOCKS
+    pair, tile = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * SPEC.tiles
 
+    if early_steps is not None:
+        prefetch_weights(call, Work(pair, pair, tile), early_steps - pair * STEPS, SPEC)
     pdl_wait(SPEC.pdl)
     expert = expert_of(pair, ids, expert_map, known_ids, experts, SPEC.schedule)
-    work, inputs = Work(pair, expert, gl.program_id(0) % BLOCKS * SPEC.tiles), ()
+    work, inputs = Work(pair, expert, tile), ()
     for round in gl.static_range(ROUNDS):
         first = (round * WARPS + warp_numbers()) * 128
         inputs += (load_row(x + (pair // TOP_K).to(gl.int64) * x_stride + first, COLUMNS - first),)
     if expert < 0:
         return
     n_tiles = allocate_weights(call, WARPS, SPEC)
-    results = gl.allocate_shared_memory(gl.float32, [WARPS, 32 * _padded(SPEC.tiles)], plain_layout(2))
+    results = gl.allocate_shared_memory(gl.float32, [WARPS, 16 * MATRICES * _padded(SPEC.tiles)], plain_layout(2))
     for piece in gl.static_range(AHEAD):
         _fetch(call, work, n_tiles, piece, TILES, STEPS, SPEC)
 
@@ -204,24 +208,28 @@ def gemv_gate_up_per_sm(
     for piece in gl.static_range(PIECES):
         pdl_launch_dependents(SPEC.pdl and piece == PIECES - AHEAD)  # down's fetches must not overtake the last
         async_copy.wait_group(min(AHEAD, PIECES - piece) - 1)
-        tile = load_tile(n_tiles[piece % 2], piece // 2 % SPEC.stages, SPEC.groups[piece % 2], DTYPE)
+        slot = piece // MATRICES % SPEC.stages
+        unpacked = load_tile(n_tiles[piece % MATRICES], slot, SPEC.groups[piece % MATRICES], DTYPE)
         if piece + AHEAD < PIECES:
             _fetch(call, work, n_tiles, piece + AHEAD, TILES, STEPS, SPEC)
-        part = multiply(tile, inputs[piece // 2 % ROUNDS], SPEC.bits[piece % 2], DTYPE)
-        if piece % 2 == 0:
-            gates = part if piece // 2 % ROUNDS == 0 else gates + part
+        part = multiply(unpacked, inputs[piece // MATRICES % ROUNDS], SPEC.bits[piece % MATRICES], DTYPE)
+        if piece % MATRICES == 0:
+            gates = part if piece // MATRICES % ROUNDS == 0 else gates + part
         else:
-            ups = part if piece // 2 % ROUNDS == 0 else ups + part
-        if (piece + 1) % (2 * ROUNDS) == 0:
-            both = gl.join(row_sums(gates), row_sums(ups)).reshape([WARPS, 32])
-            results.slice(32 * (piece // (2 * ROUNDS)), 32, dim=1).store(both)
+            ups = part if piece // MATRICES % ROUNDS == 0 else ups + part
+        if (piece + 1) % (MATRICES * ROUNDS) == 0:
+            sums = row_sums(gates) if MATRICES == 1 else gl.join(row_sums(gates), row_sums(ups)).reshape([WARPS, 32])
+            results.slice(16 * MATRICES * (piece // (MATRICES * ROUNDS)), 16 * MATRICES, dim=1).store(sums)
 
-    totals = gl.sum(results.load(gl.BlockedLayout([WARPS // 2, 2], [2, 16], [1, WARPS], [1, 0])), 0)
-    gates, ups = gl.split(totals.reshape([totals.shape[0] // 2, 2]))
-    own = gl.arange(0, gates.shape[0], gates.type.layout)
+    totals = gl.sum(results.load(gl.BlockedLayout([WARPS // 2, MATRICES], [2, 16], [1, WARPS], [1, 0])), 0)
+    if MATRICES == 2:
+        totals, ups = gl.split(totals.reshape([totals.shape[0] // 2, 2]))
+    own = gl.arange(0, totals.shape[0], totals.type.layout)
     rows = gl.where(own < 16 * SPEC.tiles, 16 * work.tile + own, ROWS)
-    gates, ups = biased(gates, bias, call, work, rows), biased(ups, up_bias, call, work, rows)
-    gl.store(out + pair * ROWS + rows, activate(gates, ups, SPEC.activation).to(out.dtype.element_ty), rows < ROWS)
+    totals = biased(totals, bias, call, work, rows)
+    if MATRICES == 2:
+        totals = activate(totals, biased(ups, up_bias, call, work, rows), SPEC.activation)
+    gl.store(out + pair * ROWS + rows, totals.to(out.dtype.element_ty), rows < ROWS)
 
 
 @gluon.constexpr_function
@@ -230,34 +238,44 @@ def _claim_code(registers):
     return f"setmaxnreg.dec.sync.aligned.u32 {registers}; mov.u32 $0, 0;"
 
 
+@gluon.jit
+def _fetch_down(
+    matrix, n_tile, slots, first_tile, PIECE: gl.constexpr, TILES: gl.constexpr, STEPS: gl.constexpr, SPEC: gl.constexpr
+):
+    """Pieces are in the order (tile, round). `slots` has each round's places in the table."""
+    ROUND: gl.constexpr = PIECE % len(slots)
+    tile = first_tile + PIECE // len(slots)
+    tiles = (slots[ROUND] * STEPS + (ROUND * gl.num_warps() + warp_numbers()) % STEPS) * TILES + tile
+    used = (slots[ROUND] >= 0) & ((TILES % SPEC.tiles == 0) | (tile < TILES))
+    fetch_by_warp(n_tile, PIECE % SPEC.stages, matrix, tiles, used, SPEC.bits[0])
+
+
 @gluon.jit(do_not_specialize=["known_ids", "experts"])
-def gemv_down_per_sm(
+def gemv_down(
     x, out, codes, factors, bias, ids, weights, expert_map, known_ids, experts,
     TOP_K: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SPEC: gl.constexpr, REGISTERS: gl.constexpr,
 ):  # fmt: skip
-    """Down and the weighted sum, in pieces as in `gemv_down_reduce`. As many stages as fit are upcast early."""
+    """Down and the weighted sum, in pieces as in `gemv_down_long`. As many stages as fit are upcast early."""
     WARPS: gl.constexpr = gl.num_warps()
     TILES: gl.constexpr = (ROWS + 15) // 16
     STEPS: gl.constexpr = (COLUMNS + 127) // 128
     BLOCKS: gl.constexpr = (TILES + SPEC.tiles - 1) // SPEC.tiles
-    ROUNDS: gl.constexpr = SPEC.stages // SPEC.tiles  # stages are in the order (tile, round)
+    ROUNDS: gl.constexpr = (TOP_K * STEPS + WARPS - 1) // WARPS
+    PIECES: gl.constexpr = SPEC.tiles * ROUNDS
     # x takes 4 registers a round, and a tile 32.
-    EARLY: gl.constexpr = min(SPEC.stages, (REGISTERS - 20 - 4 * SPEC.stages) // 32) if SPEC.pdl else 0
+    EARLY: gl.constexpr = 0 if REGISTERS is None else min(SPEC.stages, max(0, REGISTERS - 20 - 4 * PIECES) // 32)
     DTYPE: gl.constexpr = x.dtype.element_ty
     SUM: gl.constexpr = gl.BlockedLayout([WARPS // 2, 1], [2, 16], [1, WARPS], [1, 0])
     matrix = Matrix(codes, factors, bias)
     call = Call(x, out, matrix, None, ids, None, expert_map, None, known_ids, experts, 1, None, COLUMNS, ROWS, COLUMNS)
     token, first_tile, warps = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * SPEC.tiles, warp_numbers()
-    if SPEC.pdl:
+    if REGISTERS is not None:
         gl.inline_asm_elementwise(_claim_code(REGISTERS), "=r", [], gl.int32, False, 1)
 
     slots, shares = choices_by_round(call, weights, token, warps, STEPS, TOP_K, ROUNDS)
     n_tile = allocate_weights(call, WARPS, SPEC)[0]
     for stage in gl.static_range(SPEC.stages):
-        slot, tile = slots[stage % ROUNDS], first_tile + stage // ROUNDS
-        tiles = (slot * STEPS + (stage % ROUNDS * WARPS + warps) % STEPS) * TILES + tile
-        used = (slot >= 0) & ((TILES % SPEC.tiles == 0) | (tile < TILES))
-        fetch_by_warp(n_tile, stage, matrix, tiles, used, SPEC.bits[0])
+        _fetch_down(matrix, n_tile, slots, first_tile, stage, TILES, STEPS, SPEC)
         if stage == EARLY - 1:
             async_copy.commit_group()
     async_copy.commit_group()
@@ -277,13 +295,18 @@ def gemv_down_per_sm(
         inputs += (load_row(starts, gl.where(slots[round] >= 0, COLUMNS - first, 0)),)
     async_copy.wait_group(0)
     partial, partials = None, ()
-    for stage in gl.static_range(SPEC.stages):
-        if stage >= EARLY:
-            upcast_tiles += (load_tile(n_tile, stage, SPEC.groups[0], DTYPE),)
-        part = multiply(upcast_tiles[stage], inputs[stage % ROUNDS], SPEC.bits[0], DTYPE)
-        part *= shares[stage % ROUNDS][:, None]
-        partial = part if stage % ROUNDS == 0 else partial + part
-        if (stage + 1) % ROUNDS == 0:
+    for piece in gl.static_range(PIECES):
+        if piece >= SPEC.stages:
+            async_copy.wait_group(min(SPEC.stages, PIECES - piece) - 1)
+        if piece >= EARLY:
+            upcast_tiles += (load_tile(n_tile, piece % SPEC.stages, SPEC.groups[0], DTYPE),)
+        if piece + SPEC.stages < PIECES:
+            _fetch_down(matrix, n_tile, slots, first_tile, piece + SPEC.stages, TILES, STEPS, SPEC)
+            async_copy.commit_group()
+        part = multiply(upcast_tiles[piece], inputs[piece % ROUNDS], SPEC.bits[0], DTYPE)
+        part *= shares[piece % ROUNDS][:, None]
+        partial = part if piece % ROUNDS == 0 else partial + part
+        if (piece + 1) % ROUNDS == 0:
             partials += (partial,)
 
     for own in gl.static_range(SPEC.tiles):
