@@ -17,7 +17,7 @@ class Structure:
     """All that a CUDA graph of a model depends on, but for the values in its tensors. It keeps the modules alive."""
 
     def __init__(self, modules: Sequence[nn.Module], config: Any) -> None:
-        self._kinds = list(dict.fromkeys(map(type, modules)))
+        self._kinds: list[Any] = list(dict.fromkeys(map(type, modules)))
         self._objects: list[Any] = [*modules, *map(type, modules), *(kind.forward for kind in self._kinds)]
         tensors: list[Any] = []
         for module in modules:
@@ -31,7 +31,7 @@ class Structure:
                 self._objects += held["routing"].values()
         self._objects += tensors
         self.tensors: list[Tensor] = list({id(each): each for each in tensors if each is not None}.values())
-        self._values = [repr(vars(each)) for each in {id(c): c for c in (config, config.get_text_config())}.values()]
+        self._values: list[Any] = [repr(vars(config))]
         if self.is_transparent():
             self._values += [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in self.tensors]
 

@@ -108,7 +108,8 @@ class FusedDecoder:
     @_quickly
     def prefill(self, prompts: Sequence[Tensor], cached: Sequence[int] | None = None) -> Tensor:
         """Caches the prompts, but for the first `cached` tokens of each, and returns the logits [B, V] that follow."""
-        ends, capacity, lasts = list(map(len, prompts)), self.room.capacity, {}
+        ends, capacity = list(map(len, prompts)), self.room.capacity
+        lasts: dict[int, Tensor] = {}
         counts = [(end, request * capacity + end, end + 1, request) for request, end in enumerate(ends)]
         self._counters[:, : len(ends)].copy_(torch.tensor(counts, dtype=torch.int32, device="cpu").T, non_blocking=True)
         parts = list(zip(range(len(ends)), cached or [0] * len(ends), ends, strict=True))

@@ -29,6 +29,10 @@ class Attention:
         shares: the earlier layer whose keys and values this one reads. It then projects only queries.
     """
 
+    _cache: tuple[Tensor, Tensor]  # keys and values [requests, size, KV heads, D]
+    _size: int
+    _is_ring: bool
+
     def __init__(
         self, module: Any, rope: Rope | None, *, window: int | None = None, q_norm: Norm | None = None,
         k_norm: Norm | None = None, v_norm: Norm | None = None, sinks: Tensor | None = None,
@@ -69,7 +73,8 @@ class Attention:
         self._size = min(room.capacity, steps * MAX_STEP_TOKENS)
         self._is_ring = self._size < room.capacity
         shape = 2, room.requests, kv_heads, self._size, self._dim
-        self._cache = torch.zeros(shape, dtype=room.dtype, device=room.device).transpose(2, 3).unbind()
+        keys, values = torch.zeros(shape, dtype=room.dtype, device=room.device).transpose(2, 3).unbind()
+        self._cache = keys, values
         self.token_bytes = 2 * kv_heads * self._dim * room.dtype.itemsize
 
     def _append_options(self, room: Room) -> dict[str, Any]:
@@ -106,8 +111,9 @@ class Attention:
         if self.shares is not None:
             return attention.append(q, None, None, None, None, None, batch.positions, **self._options)
         return attention.append(
-            q, *kv, *self._cache, slots, batch.positions, ring=self._is_ring, return_kv=return_kv, **self._options
-        )
+            q, kv[0], kv[1], *self._cache, slots, batch.positions,
+            ring=self._is_ring, return_kv=return_kv, **self._options,
+        )  # fmt: skip
 
     def _rings(self, batch: Batch) -> Tensor:
         """The first slot of each token's ring, or −1."""

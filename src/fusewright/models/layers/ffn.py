@@ -79,7 +79,7 @@ class MLP:
         if not self._tables:
             return _called(self.module, x)
 
-        def only_expert() -> dict[str, Tensor]:
+        def only_expert() -> dict[str, Any]:
             weights = x.new_ones(len(x), 1, dtype=torch.float32)
             return dict(expert_ids=torch.zeros_like(weights, dtype=torch.int32), weights=weights)
 

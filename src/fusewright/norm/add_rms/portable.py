@@ -1,6 +1,6 @@
 """The residual sum and RMSNorm in one kernel. A program has one whole row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -66,9 +66,10 @@ def choose(call: AddRms, target: Target) -> Config:
 def build(plan: Plan, call: AddRms, config: Config) -> None:
     (tokens, width), (total, out) = call.update.shape, plan.outputs
     rows = {name: getattr(call, name) for name in ("residual", "extra", "weight", "update_weight")}
+    dense: dict[str, Any] = {name: None if each is None else plan.contiguous(each) for name, each in rows.items()}
     plan.launch(
         add_and_normalize, (tokens,), num_warps=config.num_warps, pdl=plan.target.has_pdl,
-        **{name: None if each is None else plan.contiguous(each) for name, each in rows.items()},
+        **dense,
         update=call.update, token_stride=call.update.stride(0), column_stride=call.update.stride(1),
         scale=call.scale, total=total, out=out, eps=call.eps, multiplier=call.multiplier,
         WIDTH=width, BLOCK=config.block, OFFSET=call.offset, EARLY=tokens <= MAX_EARLY_TOKENS, PDL=plan.target.has_pdl,

@@ -1,6 +1,6 @@
 """A program has one token and a few rows of the projection. Each repeats the norm, which costs less than a launch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -61,10 +61,11 @@ def choose(call: AddRmsLinear, target: Target) -> Config:
 def build(plan: Plan, call: AddRmsLinear, config: Config) -> None:
     (tokens, width), rows, (total, out, projected) = call.update.shape, len(call.projection), plan.outputs
     given = {name: getattr(call, name) for name in ("residual", "update", "weight", "projection", "bias")}
+    dense: dict[str, Any] = {name: None if each is None else plan.contiguous(each) for name, each in given.items()}
     plan.launch(
         add_normalize_project, (tokens, ceil_div(rows, config.block_n)),
         num_warps=config.num_warps, pdl=plan.target.has_pdl,
-        **{name: None if each is None else plan.contiguous(each) for name, each in given.items()},
+        **dense,
         total=total, out=out, projected=projected, eps=call.eps, multiplier=call.multiplier,
         WIDTH=width, ROWS=rows, BLOCK=config.block, BLOCK_N=config.block_n, PDL=plan.target.has_pdl,
     )  # fmt: skip
