@@ -125,7 +125,7 @@ def flash_attn_varlen_func(
 
 
 def _angles(positions: torch.Tensor, cos: torch.Tensor | None, sin: torch.Tensor | None) -> dict[str, Any]:
-    """`attention.append`'s arguments for a rotation, with only the rows that it needs. One outside the tables stays so."""
+    """`attention.append`'s arguments for a rotation, with only the rows that it needs, and -1 for a bad position."""
     if cos is None or sin is None:
         return {}
     positions = positions.flatten()
@@ -138,7 +138,7 @@ def _append(
     call: Decode, k: torch.Tensor, v: torch.Tensor, cos: torch.Tensor | None, sin: torch.Tensor | None, style: str,
     in_order: bool,
 ) -> Decode:  # fmt: skip
-    """Writes k and v after each request's tokens, and gives the call that follows. `in_order`: q's positions advance."""
+    """Writes k and v after each request's tokens, and gives the call to make. `in_order`: q's positions advance."""
     (requests, queries), (_, page_size, *head_shape) = call.q.shape[:2], call.k_cache.shape
     checks.shape("k", k, requests, "tokens", *head_shape)
     checks.shape("v", v, *k.shape)

@@ -11,12 +11,3 @@ def prefetch_l2(pointers, wanted):
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }", "=r,l,r",
         [pointers.to(tl.int64, bitcast=True), wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
-
-
-@triton.jit
-def prefetch_l1(pointers, wanted):
-    """The same for this SM's L1, which is not coherent: only after `pdl_wait`."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L1 [$1]; mov.b32 $0, 0; }", "=r,l,r",
-        [pointers.to(tl.int64, bitcast=True), wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip

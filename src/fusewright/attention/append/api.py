@@ -40,8 +40,8 @@ class Append(NamedTuple):
 
 def _check_together(call: Append) -> None:
     needs = dict(
-        k="v", v="k", k_cache="k v_cache slots", v_cache="k_cache", slots="k_cache", k_scale="k_cache", v_scale="k_cache",
-        cos_sin="positions", q_scales="positions", ring="positions", return_kv="k",
+        k="v", v="k", k_cache="k v_cache slots", v_cache="k_cache", slots="k_cache", k_scale="k_cache",
+        v_scale="k_cache", cos_sin="positions", q_scales="positions", ring="positions", return_kv="k",
     )  # fmt: skip
     for name, others in needs.items():
         if (value := getattr(call, name)) is not None and value is not False:

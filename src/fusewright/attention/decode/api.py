@@ -92,7 +92,9 @@ def _guard(call: Decode) -> Callable[[Decode], None]:
 
 _shared: dict[str, Any] = dict(package=__package__, label="attention.decode", check_indices=_check_indices)
 DECODE: Operator[Decode] = Operator("attention_decode", Decode, outputs, reference.results, results=2, **_shared)
-DECODE_OUT = Operator("attention_decode_out", Decode, outputs, reference.results, mutates=("out",), guard=_guard, **_shared)
+DECODE_OUT = Operator(
+    "attention_decode_out", Decode, outputs, reference.results, mutates=("out",), guard=_guard, **_shared
+)
 
 
 def decode(

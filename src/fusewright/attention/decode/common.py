@@ -3,7 +3,7 @@
 Programs work out how to share a batch from its lengths, so a captured graph stays balanced. The tiles of all requests
 lie end to end, and are cut into `shares` equal parts. A request that a cut falls in is split. A share has at most two
 parts of split requests, and so two slots for partial results: slot 0 for a request that began in an earlier share, and
-slot 1 for one that begins in this share and goes on.
+slot 1 for one that begins in this share and goes on. Where the shares suffice, each request starts a new one.
 
 Keys count from the first that a request's queries see, and so do tiles.
 """
@@ -40,7 +40,8 @@ def _lay_out(lengths, live, max_length, reach, shares, BLOCK_N: tl.constexpr):
         for slack in tl.static_range(2, -1, -2):
             whole = divided(tiles + (least + slack - 1), least + slack)
             used = tl.sum(whole, 0)
-            room, size = tl.where(used <= shares, whole * (least + slack), room), tl.where(used <= shares, least + slack, size)
+            size = tl.where(used <= shares, least + slack, size)
+            room = tl.where(used <= shares, whole * size, room)
             total = tl.where(used <= shares, used * size, total)
     return tiles, room, tl.cumsum(room, 0), total, size
 
@@ -68,9 +69,24 @@ def find_places(keys, skipped, capacity, RING: tl.constexpr):
 
 
 @triton.jit
-def find_rows(cache, page, places, page_stride, row_stride, PAGE_SIZE: tl.constexpr, UNIT: tl.constexpr):
-    rows = places % PAGE_SIZE if PAGE_SIZE else places
-    return cache + (page.to(tl.int64) * page_stride + rows.to(tl.int32).to(tl.int64) * row_stride) * UNIT
+def wide(x):
+    """In 64 bits, for a number that is not negative. The product of two such is one instruction."""
+    return x.to(tl.int64) if x.dtype.primitive_bitwidth == 64 else x.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def find_offsets(page, places, page_stride, row_stride, PAGE_SIZE: tl.constexpr, UNIT: tl.constexpr):
+    return (
+        wide(page) * wide(page_stride) + wide(places % PAGE_SIZE if PAGE_SIZE else places) * wide(row_stride)
+    ) * UNIT
+
+
+@triton.jit
+def find_rows(in_slot, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """The query token and the head of rows of a slot, which has BLOCK_M rows for each KV head of each block of rows."""
+    unit = in_slot.to(tl.uint32) // BLOCK_M
+    rows = unit // KV_HEADS * BLOCK_M + in_slot.to(tl.uint32) % BLOCK_M
+    return (rows // GROUP).to(tl.int32), (unit % KV_HEADS * GROUP + rows % GROUP).to(tl.int32)
 
 
 @triton.jit
@@ -110,15 +126,12 @@ def find_split(batch, lengths, requests, max_length, reach, shares, BLOCK_N: tl.
 
 @triton.jit
 def find_slots(share, is_first, slot_rows):
-    """The first row of a part's slot. A slot has BLOCK_M rows for each KV head of each block of rows."""
+    """The first row of a part's slot."""
     return (2 * share + is_first) * slot_rows
 
 
 @triton.jit
-def find_results(request, in_slot, queries, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
-    """For rows of a slot: their rows in the output and in the LSE, and whether they exist."""
-    unit, wide = divided(in_slot, BLOCK_M), request.to(tl.int64)
-    rows = divided(unit, KV_HEADS) * BLOCK_M + (in_slot & (BLOCK_M - 1))
-    tokens, heads = rows // GROUP, unit % KV_HEADS * GROUP + rows % GROUP
-    out_rows, lse_rows = (wide * queries + tokens) * (KV_HEADS * GROUP) + heads, (wide * (KV_HEADS * GROUP) + heads) * queries + tokens
-    return out_rows, lse_rows, tokens < queries
+def find_results(request, tokens, heads, queries, HEADS: tl.constexpr):
+    """Where rows lie in the output, and in the LSE."""
+    first = wide(request) * wide(queries) * HEADS
+    return first + wide(tokens) * HEADS + wide(heads), first + wide(heads) * wide(queries) + wide(tokens)

@@ -31,12 +31,13 @@ def decode_split_kv(
 ):  # fmt: skip
     units = KV_HEADS * row_blocks
     unit, share = tl.program_id(0) % units, tl.program_id(0) // units
-    kv_head, rows = unit % KV_HEADS, unit // KV_HEADS * BLOCK_M + tl.arange(0, BLOCK_M)
-    tokens, heads, live_rows = rows // GROUP, kv_head * GROUP + rows % GROUP, rows < queries * GROUP
+    kv_head, in_slot = unit % KV_HEADS, unit * BLOCK_M + tl.arange(0, BLOCK_M)
+    tokens, heads = common.find_rows(in_slot, KV_HEADS, GROUP, BLOCK_M)
+    live_rows = tokens < queries
     columns, keys = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N)
     in_rows = live_rows[:, None] & (columns < DIM)
     k_cache += kv_head.to(tl.int64) * k_head * UNIT
-    v_cache += kv_head.to(tl.int64) * v_head * UNIT
+    v_cache += kv_head.to(tl.int64) * (k_head if v_head is None else v_head) * UNIT
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 
@@ -65,10 +66,11 @@ def decode_split_kv(
                 is_stray = (page < 0) | (page >= pages)
                 readable, strays = present & ~is_stray, strays | is_stray.to(tl.int32)
             in_tile = readable[:, None] & (columns < DIM)
-            k_rows = common.find_rows(k_cache, page, places, k_page, k_row, PAGE_SIZE, UNIT)
-            v_rows = common.find_rows(v_cache, page, places, v_page, v_row, PAGE_SIZE, UNIT)
-            k = tl.load(k_rows[:, None] + columns.to(tl.int64) * k_column, in_tile, other=0)
-            v = tl.load(v_rows[:, None] + columns.to(tl.int64) * v_column, in_tile, other=0)
+            offsets = common.find_offsets(page, places, k_page, k_row, PAGE_SIZE, UNIT)
+            k = tl.load(k_cache + offsets[:, None] + columns.to(tl.int64) * k_column, in_tile, other=0)
+            if v_page is not None:
+                offsets = common.find_offsets(page, places, v_page, v_row, PAGE_SIZE, UNIT)
+            v = tl.load(v_cache + offsets[:, None] + columns.to(tl.int64) * v_column, in_tile, other=0)
             if k.dtype == tl.uint8:
                 k, v = decode_e4m3(k, HAS_FP8).to(query.dtype), decode_e4m3(v, HAS_FP8).to(query.dtype)
 
@@ -87,9 +89,8 @@ def decode_split_kv(
         if v_scale is not None:
             gain *= tl.load(v_scale + kv_head * v_scale_stride)
         acc, log_total = acc * gain[:, None], peak + tl.log2(total)
-        in_slot = unit * BLOCK_M + tl.arange(0, BLOCK_M)
         if taken == tiles:
-            out_rows, lse_rows, _ = common.find_results(request, in_slot, queries, KV_HEADS, GROUP, BLOCK_M)
+            out_rows, lse_rows = common.find_results(request, tokens, heads, queries, KV_HEADS * GROUP)
             tl.store(out + out_rows[:, None] * DIM + columns, acc.to(out.dtype.element_ty), in_rows)
             tl.store(lse + lse_rows, log_total * softmax.LN_2, live_rows & (with_lse != 0))
         elif BLOCK_B:
@@ -106,11 +107,13 @@ def combine_splits(
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
     PDL: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    request, first, count = common.find_split(tl.arange(0, BLOCK_B), lengths, requests, max_length, reach, shares, BLOCK_N)
+    batch = tl.arange(0, BLOCK_B)
+    request, first, count = common.find_split(batch, lengths, requests, max_length, reach, shares, BLOCK_N)
     in_slot = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)
     columns = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-    out_rows, lse_rows, live = common.find_results(request, in_slot, queries, KV_HEADS, GROUP, BLOCK_M)
-    live &= count > 0
+    tokens, heads = common.find_rows(in_slot, KV_HEADS, GROUP, BLOCK_M)
+    out_rows, lse_rows = common.find_results(request, tokens, heads, queries, KV_HEADS * GROUP)
+    live = (tokens < queries) & (count > 0)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 

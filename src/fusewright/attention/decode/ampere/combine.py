@@ -1,8 +1,8 @@
 """Merges the parts of split requests.
 
-Tile: a program has BLOCK_R rows and BLOCK_C columns of one split request, and reads BLOCK_S parts at a time. Each of its
-four warps has rows of its own, so it needs no shared memory. A short call's time is mostly this kernel's instructions
-after its wait, so the wait and the stores are inside the loop, which mostly runs once, and addresses come before it.
+Tile: a program has BLOCK_R rows and BLOCK_C columns of one split request, and reads BLOCK_S parts at a time. Each of
+its four warps has rows of its own, so there is no shared memory and no barrier. What counts is the time after
+`pdl_wait`. So that and the stores are inside the loop, which mostly runs once, and the addresses come before it.
 """
 
 from triton.experimental import gluon
@@ -43,8 +43,9 @@ def combine_splits(
     each = gl.arange(0, BLOCK_S, gl.SliceLayout(1, BY_PART))[:, None]
     in_slot = gl.program_id(0) * BLOCK_R + gl.arange(0, BLOCK_R, BY_ROW)
     columns = gl.program_id(1) * BLOCK_C + gl.arange(0, BLOCK_C, gl.SliceLayout(0, MERGED))[None, :]
-    out_rows, lse_rows, live = common.find_results(request, in_slot, queries, KV_HEADS, GROUP, BLOCK_M)
-    targets, lse_targets = out + out_rows[:, None] * DIM + columns, lse + lse_rows
+    tokens, heads = common.find_rows(in_slot, KV_HEADS, GROUP, BLOCK_M)
+    out_rows, lse_rows = common.find_results(request, tokens, heads, queries, KV_HEADS * GROUP)
+    targets, lse_targets, live = out + out_rows[:, None] * DIM + columns, lse + lse_rows, tokens < queries
     read_slot = gl.convert_layout(in_slot, gl.SliceLayout(0, BY_PART))[None, :]
     read_live = gl.convert_layout(live, gl.SliceLayout(0, BY_PART))[None, :]
     peak = gl.full([BLOCK_R], LOWEST, gl.float32, gl.SliceLayout(0, BY_PART))
@@ -66,7 +67,7 @@ def combine_splits(
         rescale, weights = gl.convert_layout(gl.exp2(peak - new_peak), BY_ROW), gl.exp2(logs - new_peak[None, :])
         peak, total = new_peak, total * rescale + gl.convert_layout(gl.sum(weights, 0), BY_ROW)
         acc = acc * rescale[:, None] + gl.sum(partials * weights[:, :, None], 0)
-        merged = acc * (1.0 / gl.maximum(total, 1.0))[:, None]
+        merged = acc * (1.0 / gl.maximum(total, 1.0))[:, None]  # only a row that sees nothing has a sum below 1
         gl.store(targets, merged.to(out.dtype.element_ty), live[:, None] & (columns < DIM))
         if with_lse != 0 and gl.program_id(1) == 0:
             gl.store(lse_targets, (gl.convert_layout(peak, BY_ROW) + log2(total)) * LN_2, live)
