@@ -4,16 +4,16 @@ import pytest
 
 from fusewright.harness import checking, compiling
 from fusewright.harness.families import FAMILIES
-from fusewright.runtime.target import GFX942, SM_80, SM_90, SM_100, has_triton
+from fusewright.runtime.target import GFX942, SM_80, SM_86, SM_90, SM_100, has_triton
 
 pytestmark = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 
 CASES = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
-# Every portable kernel and cache format once. sm_80 has no FP8 conversions, and gfx942 little shared memory.
-PORTABLE = [
+# Every kernel and cache format once. sm_80 has no FP8 conversions, and gfx942 little shared memory.
+EACH_KERNEL = [
     "attention/random/grouped",
-    "attention/decode/bf16",
-    "attention/append/bf16",
+    "attention/decode/fp8",
+    "attention/append/partial-fp8",
     "mla/absorb/gemm",
     "rope/add_rms/bf16",
     "mla/decode/bf16/128-heads",
@@ -32,7 +32,19 @@ PORTABLE = [
     "rope/ixformer/minicpm3_fused_copy_kv",
     "trimul/update/fp32-hidden-gate",
 ]
-BUILDS = [(name, SM_90) for name in CASES] + [(name, target) for target in (SM_80, SM_100, GFX942) for name in PORTABLE]
+# The largest tiles, which must fit in 99 KB.
+LARGEST = [
+    "attention/unmasked/256",
+    "attention/decode/512",
+    "mla/decode/bf16/128-heads",
+    "moe/experts/4-bit/crowded",
+    "trimul/update/autocast",
+]
+BUILDS = [
+    *((name, SM_90) for name in CASES),
+    *((name, target) for target in (SM_80, SM_100, GFX942) for name in EACH_KERNEL),
+    *((name, SM_86) for name in LARGEST),
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """Plants faults in kernels, one at a time in a copy of the source, and confirms that the tests catch each.
 
     python tools/plant_faults.py portable             # without a GPU, in Triton's interpreter
-    python tools/plant_faults.py hopper --jobs 12     # on an sm_90 GPU
+    python tools/plant_faults.py hopper --jobs 12     # on an sm_90 GPU; likewise `ampere`, from sm_80 on
 
 A fault counts as caught only if its tests pass without it, and with it fail on an assertion. A kernel that no longer
 compiles would prove nothing.
@@ -76,7 +76,7 @@ FAULTS = {
         Fault("attention's dQ is 2% off", "attention/flash/hopper/backward_d128.py",
               "* call.sizes.sm_scale", "* call.sizes.sm_scale * 1.02",
               "attention/test_hopper.py test_kernels and fused"),
-        Fault("a projection drops its last columns", "moe/gemm/hopper/gemm_small_m.py",
+        Fault("a projection drops its last columns", "moe/gemm/nvidia/gemm_small_m.py",
               "present & (columns < call.columns)", "present & (columns < call.columns - 16)", MOE),
         Fault("the triangle update's norms are 5% off", "trimul/update/hopper/norms.py",
               "(1.0 / WIDTH) + eps)", "(1.0 / WIDTH) + eps) * 1.05", TRIMUL_HOPPER),
@@ -89,6 +89,14 @@ FAULTS = {
         Fault("a launch leaves its tile counter at 1", "trimul/update/hopper/tile_io.py",
               "gl.store(counter, 0,", "gl.store(counter, 1,", f"{TRIMUL} test_a_long_hopper_schedule"),
         FIRST_GAIN,
+    ],
+    "ampere": [
+        Fault("attention drops a tile from its sums", "attention/flash/ampere/forward.py",
+              "+ _lane_sums(weights)", "+ _lane_sums(weights) * (step != 1)", ATTENTION),
+        Fault("attention's dQ is 2% off", "attention/flash/ampere/keys.py",
+              "* call.sizes.sm_scale", "* call.sizes.sm_scale * 1.02", "attention/test_ampere.py masked"),
+        Fault("the backward masks a step as the one before", "attention/flash/ampere/backward_d128.py",
+              "(ranges, first + SPEC.block_m)", "(ranges, first)", "attention/test_ampere.py masked"),
     ],
 }  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Small calls that together reach every kernel of both GPU backends, for `sanitize.py`."""
+"""Small calls that together reach every kernel of every GPU backend, for `sanitize.py`."""
 
 from dataclasses import replace
 
@@ -24,7 +24,9 @@ _LISTED = (
     "moe/experts/4-bit/gradient", "moe/experts/mxfp4/gpt-oss", "moe/route/deepseek-v3", "moe/embedding/6-bit",
     "rope/gradient/halves", "rope/ixformer/mla_rope", "rope/ixformer/minicpm3_fused_copy_kv",
     "attention/random/grouped", "attention/random/192+128", "trimul/update/bf16", "trimul/update/fp32-hidden-gate",
-    "attention/decode/bf16", "attention/append/bf16", "mla/absorb/gemv", "mla/absorb/gemm", "rope/add_rms/bf16",
+    "attention/unmasked/256", "attention/decode/paged", "attention/decode/fp8", "attention/decode/speculative",
+    "attention/decode/paged-ring", "attention/append/norm-and-rope", "attention/append/partial-fp8",
+    "mla/absorb/gemv", "mla/absorb/gemm", "rope/add_rms/bf16", "rope/add_rms_linear/bf16",
 )  # fmt: skip
 _ATTENTION = Attention("random", 200, 300)
 _CASES = {
@@ -33,6 +35,8 @@ _CASES = {
     "moe/indexed_linear/large-m": named("indexed_linear", Product(Format(3), 2100, 20, rows=72, columns=192)),
     "moe/experts/large-m": named("experts", Layer(tokens=330, top_k=4, experts=64, hidden=128, inner=320)),
     "moe/experts/down-reduce": named("experts", Layer(tokens=2, top_k=7, experts=64, hidden=1088, inner=128)),
+    "moe/experts/down-long": named("experts", Layer(tokens=1, top_k=13, experts=16, hidden=128, inner=1024)),
+    "attention/more-blocks-than-sms": Attention(None, 3, 5, batch=SM_90.num_sms + 1, training=False).case(""),
     "attention/recomputed": _ATTENTION.case(""),
     "attention/stored": replace(_ATTENTION, mask=None, causal=True).case(""),
     "trimul/tickets": Update(length=460, training=False).case(""),

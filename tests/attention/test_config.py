@@ -2,10 +2,11 @@ import itertools
 
 import pytest
 
+from fusewright.attention.flash.ampere import config as ampere
 from fusewright.attention.flash.config import Shape
 from fusewright.attention.flash.hopper import config
-from fusewright.harness.families import FAMILIES
-from fusewright.runtime.target import SM_90
+from fusewright.harness.families.attention import checks
+from fusewright.runtime.target import SM_80, SM_86, SM_90
 
 
 def backward(*sizes, masked=False, capped=False, deterministic=True):
@@ -30,9 +31,24 @@ def test_kv_heads_are_copied_only_to_fill_the_gpu(batch, heads, kv_heads, length
     assert backward(batch, heads, kv_heads, length, length, 64, 64).kv_copies == copies
 
 
+@pytest.mark.parametrize("target", [SM_80, SM_86, SM_90], ids=str)
+def test_the_configs_reach_every_ampere_tiling(target):
+    reached = set()
+    for case in (check.build for check in checks.configs(target)):
+        sizes = case.batch, case.heads, case.kv_heads, case.queries, case.keys, case.dim, case.value_dim
+        for is_backward in False, True:
+            shape = Shape(*sizes, bool(case.mask), bool(case.soft_cap), case.deterministic, is_backward)
+            reached |= {(max(case.dim, case.value_dim), each) for each in ampere.for_shape(shape, target).tilings}
+    for width, tilings in ampere.TILINGS.items():
+        forward = tilings.forward if target == SM_86 else tilings.roomy_forward
+        assert {
+            (width, each) for each in (forward, tilings.dkv, tilings.dkv._replace(fused=True), tilings.dq)
+        } <= reached
+
+
 def test_the_configs_reach_every_hopper_tiling():
     reached = set()
-    for case in (check.build for check in FAMILIES["attention"].configs(SM_90)):
+    for case in (check.build for check in checks.configs(SM_90)):
         sizes = case.batch, case.heads, case.kv_heads, case.queries, case.keys, case.dim, case.value_dim
         chosen = backward(*sizes, masked=bool(case.mask), capped=bool(case.soft_cap), deterministic=case.deterministic)
         reached |= {(chosen.width, tiling) for tiling in chosen.tilings}
