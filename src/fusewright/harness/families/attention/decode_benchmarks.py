@@ -75,7 +75,7 @@ class Decode:
             ours=contender(partial(attention.decode, q, lengths=lengths, page_table=table, window=self.window), narrow),
             nbytes=nbytes,
             flops=4 * keys * self.queries * self.heads * self.dim,
-            ceilings=("read",),
+            ceilings=("read",) if nbytes < 2**31 else (),  # it takes as much memory again
             peers=[Peer("FlashAttention-3 bf16", "vllm", best)] if is_hopper and self.dim <= 256 else [],
         )
 
