@@ -12,6 +12,7 @@ from fusewright.models import architectures
 # Attention on a GPU, and MLA anywhere, needs 16 bits. fp16 has enough that a router's choice stays the same.
 EXACT = "float16" if ON_GPU else "float32"
 MIXED = dict(q_proj=2, k_proj=5, v_proj=16, o_proj=3, gate_proj=6, embed_tokens=8, lm_head=3)
+UNIT_SCALING = dict(beta=0.0, original_max_position_embeddings=8)  # only vLLM's own MLA block can apply one
 SPECULATION = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=2, prompt_lookup_min=1)
 # An engine takes a second to start on a CPU, and most of a minute on a GPU, where it compiles.
 TYPES = ("qwen3_moe", "deepseek_v3") if ON_GPU else tuple(architectures.registry())
@@ -48,6 +49,7 @@ def other_jobs(root):
         quantised_at_load=job(dense, EXACT, quantization="fusewright"),
         with_options=job(dense, EXACT, quantization="fusewright", model_loader_extra_config=options),
         named_backend=job(root / "qwen3/mlx", EXACT, attention_backend="TRITON_ATTN"),
+        unfused_latent=job(latent, "float16", hf_overrides=dict(llama_4_scaling=UNIT_SCALING)),
         fp8=job(latent, "float16", kv_cache_dtype="fp8", max_num_batched_tokens=128),
         fp8_ds_mla=job(latent, "bfloat16", kv_cache_dtype="fp8_ds_mla", max_num_batched_tokens=128),
         mxfp4=job(latent, "bfloat16", kv_cache_dtype="fusewright_mxfp4", max_num_batched_tokens=128),
@@ -134,6 +136,12 @@ def test_quantising_at_load(ran):
 @on_a_cpu
 def test_a_backend_that_the_user_names_is_kept(ran):
     assert not {"attention.decode", "attention.append"} & set(check(ran, "named_backend")["operators"])
+
+
+@on_a_cpu
+def test_the_mla_backend_alone(ran):
+    operators = check(ran, "unfused_latent")["operators"]
+    assert {"mla.append", "mla.decode"} <= set(operators) and "mla.rope_append" not in operators
 
 
 @on_a_cpu

@@ -16,7 +16,7 @@ from fusewright.vllm import latent, linear, warming
 from fusewright.vllm.fusing import operators
 
 PLAIN_ROPES = RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native
-MAX_ABSORBED = 64  # tokens; beyond, cuBLAS is faster
+MAX_ABSORBED = 64  # tokens; `absorb` is made for few, and cuBLAS takes more
 
 
 def _by_head(x: Tensor, weight: Tensor, out: Tensor) -> None:

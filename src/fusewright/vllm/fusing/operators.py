@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.library import Library
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.utils.torch_utils import direct_register_custom_op
 
 NAMESPACE = "fusewright_vllm"
@@ -12,7 +13,8 @@ _names: list[str] = []
 
 
 def register(function: Callable[..., None], *mutated: str) -> None:
-    direct_register_custom_op(function.__name__, function, list(mutated), lambda *arguments: None, _library)
+    outside_graphs = eager_break_during_capture(function)  # for models whose graphs vLLM cuts without compiling
+    direct_register_custom_op(function.__name__, outside_graphs, list(mutated), lambda *arguments: None, _library)
     _names.append(f"{NAMESPACE}::{function.__name__}")
 
 

@@ -1,4 +1,4 @@
-"""The product of a router whose matrix is dense. For a few tokens, ours is quicker than cuBLAS's."""
+"""The product of a router whose matrix is dense. Up to a few tokens it is ours, and beyond that vLLM's."""
 
 import functools
 from collections.abc import Sequence
