@@ -52,8 +52,9 @@ def test_check_cases(kernels, device, name):
         Decode((600, 3), queries=8, heads=12, kv_heads=1, dim=16, window=520, soft_cap=1e4),
         Decode((2000, 517), queries=2, heads=2, kv_heads=1, dim=16, page_size=5, window=600, ring=True, is_fp8=True),
         Decode((1300,), heads=3, kv_heads=3, dim=16, page_size=None, dtype=torch.float16, is_fp8=True),
+        Decode((260,), queries=7, heads=8, kv_heads=1, dim=128, is_fp8=True),
     ],
-    ids=["ragged", "two-row-blocks", "fp8-ring", "one-request"],
+    ids=["ragged", "two-row-blocks", "fp8-ring", "one-request", "large-q"],
 )
 def test_split_requests(kernels, device, case):
     assert "combine_splits" in passes(case, device)

@@ -15,7 +15,9 @@ def choose(call: Decode, target: Target) -> Config:
     key_bytes = 2 * block_d * call.k_cache.itemsize
     stage_bytes = 32_768 if target.shared_bytes > 160_000 or requests == 1 else 16_384
     block_n = max(16, min(stage_bytes // key_bytes, 128 if longest <= 256 else MAX_N, 2048 // block_m))
-    used = STAGES * block_n * key_bytes
+    q_bytes = 16_384 if block_m * block_d == 8192 else 0  # a smaller q stays in registers
+    block_n = min(block_n, 32) if q_bytes else block_n
+    used = STAGES * block_n * key_bytes + q_bytes
     per_sm = max(1, min(PER_SM, target.shared_bytes // (used + 8192)))
     shares = count_shares(call, block_m, block_n, per_sm * target.num_sms * WAVES)
 

@@ -5,7 +5,7 @@ the batch's keys (common.py), BLOCK_N at a time. Keys and columns are the M dime
 dimension, so a group of 8 heads fills an instruction: scores are [BLOCK_N, BLOCK_M], the output [BLOCK_D, BLOCK_M].
 Each key finds its own page, so pages have any size.
 
-Warps: four, with the same role. q stays in registers.
+Warps: four, with the same role. q stays in registers, or in shared memory if it is 16 KiB.
 
 Shared memory: STAGES tiles of keys and of values, [BLOCK_N, WIDTH] 16-bit elements each, which is at most 64 KiB; a
 tile of weights; and each warp's maxima, sums and faults. An FP8 element holds two columns, which widen to an even and
@@ -152,6 +152,7 @@ def decode_mma(
     UNDO_FP8: gl.constexpr = 256.0 if IS_FP8 and not HAS_FP8 else 1.0
     WARPS_N: gl.constexpr = 2 if BLOCK_M >= 32 or (BLOCK_M == 16 and BLOCK_N < 64) else 4
     KEY_WARPS: gl.constexpr = min(WARPS_N, BLOCK_N // 16)  # any others repeat their scores
+    Q_IN_SHARED: gl.constexpr = BLOCK_M * BLOCK_D >= 8192
     BATCH: gl.constexpr = BLOCK_B if BLOCK_B else 1
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS_N, 4 // WARPS_N], [16, 8])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
@@ -188,6 +189,9 @@ def decode_mma(
     peaks = gl.allocate_shared_memory(gl.float32, [KEY_WARPS * BLOCK_M], PLAIN)
     totals = gl.allocate_shared_memory(gl.float32, [KEY_WARPS * BLOCK_M], PLAIN)
     worst = gl.allocate_shared_memory(gl.int32, [4], PLAIN)
+    if Q_IN_SHARED:
+        Q_TYPE: gl.constexpr = gl.float16 if IS_FP8 else q.dtype.element_ty
+        q_tiles = gl.allocate_shared_memory(Q_TYPE, [PACK, WIDTH, BLOCK_M], gl.SwizzledSharedLayout(8, 1, 8, [0, 1]))
     if RESERVED_KIB:
         reserved = gl.allocate_shared_memory(gl.int32, [RESERVED_KIB, 256], PLAIN)
 
@@ -243,6 +247,10 @@ def decode_mma(
             up, down = common.fp16_range(gl.max(gl.maximum(gl.abs(query), gl.abs(odd_query)), 0))
             query, odd_query = (query * up[None, :]).to(gl.float16), (odd_query * up[None, :]).to(gl.float16)
             factor *= gl.convert_layout(down, BY_ROW)
+        if Q_IN_SHARED:
+            q_tiles.index(0).store(query)
+            if IS_FP8:
+                q_tiles.index(1).store(odd_query)
 
         stage, peak = 0, gl.full([BLOCK_M], softmax.LOWEST, gl.float32, BY_ROW)
         sums = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA)
@@ -253,8 +261,8 @@ def decode_mma(
             k, scores = k_tiles.index(stage).load(LEFT), gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA)
             if IS_FP8:
                 k, odd_k = _widen(k, HAS_FP8)
-                scores = mma_v2(odd_k, odd_query, scores)
-            scores = mma_v2(k, query, scores) * factor[None, :]
+                scores = mma_v2(odd_k, q_tiles.index(1).load(RIGHT) if Q_IN_SHARED else odd_query, scores)
+            scores = mma_v2(k, q_tiles.index(0).load(RIGHT) if Q_IN_SHARED else query, scores) * factor[None, :]
             if soft_cap is not None:
                 scores = softmax.tanh(scores) * soft_cap
             scored = start + gl.arange(0, BLOCK_N, gl.SliceLayout(1, MMA))[:, None]
