@@ -250,7 +250,11 @@ class PackedWeight:
             parts: list[Any] = [None if part[0] is None else torch.cat(part, -2) for part in zip(*stored, strict=True)]
             return cls.from_mlx(parts[0], parts[1], parts[2], first.bits)
         shape = *first.shape[:-2], sum(w.shape[-2] for w in weights), first.shape[-1]
-        return cls(torch.cat([w.codes for w in weights], 2), torch.cat([w.factors for w in weights], 2), shape)
+        codes, factors = (  # with more than four dimensions, a GPU would copy each tensor in a launch of its own
+            torch.cat([each.flatten(2) for each in part], 2).unflatten(2, (-1, *part[0].shape[3:]))
+            for part in ([w.codes for w in weights], [w.factors for w in weights])
+        )
+        return cls(codes, factors, shape)
 
     @property
     def is_placeholder(self) -> bool:
