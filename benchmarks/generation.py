@@ -1,6 +1,6 @@
 """A decode step of whole models with random weights: `models.generate` at 4 bits, and transformers' own in bf16.
 
-    python benchmarks/generation.py --json benchmarks/results/generation.json
+    python benchmarks/generation.py --json benchmarks/results/generation.json --table benchmarks/results/models.json
 
 A step's time is the mean gap between tokens as they reach the host, after the first few. Memory is the most that is
 allocated during the call, weights and prefill included. The read floor is the time to read what a step must,
@@ -271,6 +271,25 @@ def compile_kernels(row: Row) -> None:
         print(f"  {kernel.name}: {sizes}")
 
 
+def floor_table(rows: dict[str, Any]) -> dict[str, Any]:
+    title = (
+        "A decode step of `models.generate`, on random weights at 4 bits. The floor is the time to read the weights and"
+        " the cache that the step needs, at the rate at which PyTorch sums a large tensor."
+    )
+    found = [
+        {
+            "Model": f"`{name}`",
+            "Batch × context": f"{row['batch']} × {row['context']:,}",
+            "Step, ms": step["milliseconds"],
+            "Read floor, ms": step["read_floor_milliseconds"],
+            "Floor's share, %": round(100 * step["read_floor_milliseconds"] / step["milliseconds"]),
+        }
+        for name, row in rows.items()
+        if "read_floor_milliseconds" in (step := row.get("ours", {}))
+    ]
+    return dict(tables=[dict(title=title, rows=found)])
+
+
 def show(name: str, contender: str, figures: dict[str, Any]) -> None:
     for each in figures.get("kernels", ()):
         print("  {adds:8.1f} µs added, {microseconds:8.1f} in all, {launches:5.0f} × {kernel}".format(**each))
@@ -289,6 +308,7 @@ def main(
     compile_only: Annotated[bool, typer.Option(help="Fill Triton's cache for sm_90. Needs no GPU.")] = False,
     small: Annotated[bool, typer.Option(help="Tiny models, to try the script.")] = False,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False)] = None,
+    table: Annotated[Path | None, typer.Option(dir_okay=False, help="Write our steps beside their floors.")] = None,
 ) -> None:
     for hint, given, known in ("--row", row, ROWS), ("--contender", contender, NEW_TOKENS):
         if unknown := set(given or ()) - set(known):
@@ -323,6 +343,7 @@ def main(
             show(name, each, figures)
             rows[name] = rows.get(name, {}) | case._asdict() | {each: figures}
             steps.save(json_file, device, dict(rows=rows))
+            steps.save(table, device, floor_table(rows))
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()

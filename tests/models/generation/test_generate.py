@@ -235,10 +235,12 @@ def test_the_benchmark(tmp_path):
     pytest.importorskip("transformers")
     script = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "generation.py"))
     script["main"].__globals__.update(NEW_TOKENS=dict(ours=3, stock=3), SKIPPED=1, PROFILED_STEPS=1)
-    options = f"--small --profile --row v2-lite-batch --json {tmp_path / 'out'}".split()
+    options = f"--small --profile --row v2-lite-batch --json {tmp_path / 'out'} --table {tmp_path / 'table'}".split()
     assert CliRunner().invoke(script["app"], options, catch_exceptions=False).exit_code == 0
     row = json.loads((tmp_path / "out").read_text())["rows"]["v2-lite-batch"]
     assert row["ours"]["logit_gap"] < row["ours"]["logit_gap_to_another_history"] / 4
+    (shown,) = json.loads((tmp_path / "table").read_text())["tables"][0]["rows"]
+    assert 0 < shown["Read floor, ms"] < shown["Step, ms"] == row["ours"]["milliseconds"]
     assert row["ours"]["kernels"] and row["ours"]["milliseconds"] > 0 and row["stock"]["milliseconds"] > 0
 
 

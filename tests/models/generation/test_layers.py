@@ -1,5 +1,7 @@
 """Prefill and step on our layers: chunks, rows, rings and shared caches, against the model's own forward."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,12 +38,20 @@ def test_prompts_that_pass_chunks_and_rings(tiny, own_logits, any_layout, device
     model = tiny(name, bits=None, dtype=torch.float32 if is_exact else torch.float16)
     texts = [torch.randint(1, 96, (length + 2,)) for length in (330, 70, 250, 12)]
     theirs = [own_logits(model, text) for text in texts]
+    wide = copy.deepcopy(model).float()
+    exact = theirs if is_exact else [own_logits(wide, text) for text in texts]
     decoder, _, obstacle = make_decoder(model, 4, 400, "native", False)
     assert obstacle is None
 
+    def error(logits, expected):
+        return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+    # Where PyTorch in fp16 misses the usual limit too, as with Gemma 4's unscaled scores, it is twice that error.
+    stock_error = error(torch.cat(theirs), torch.cat(exact))
+    limit = 1e-4 if is_exact else 2 * stock_error if stock_error > accuracy.CHAIN else accuracy.CHAIN
+
     def check(logits, lengths):
-        expected = torch.stack([each[length - 1] for each, length in zip(theirs, lengths, strict=True)])
-        assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max() <= (1e-4 if is_exact else accuracy.CHAIN)
+        assert error(logits, torch.stack([each[end - 1] for each, end in zip(exact, lengths, strict=True)])) <= limit
 
     firsts, ends = [266, 3, 170, 11], [len(text) - 2 for text in texts]
     check(decoder.prefill([text[:count] for text, count in zip(texts, firsts, strict=True)]), firsts)

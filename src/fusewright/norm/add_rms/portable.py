@@ -12,8 +12,6 @@ from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
 
-MAX_EARLY_TOKENS = 1  # up to which the next kernel starts, and asks for its weights, before this one's input is there
-
 
 @triton.jit
 def _row(pointer, offsets, live):
@@ -23,13 +21,12 @@ def _row(pointer, offsets, live):
 @triton.jit
 def add_and_normalize(
     residual, update, extra, weight, update_weight, scale, total, out, token_stride, column_stride, eps, multiplier,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
-    pdl_launch_dependents(PDL and EARLY)
     pdl_wait(PDL)
-    pdl_launch_dependents(PDL and not EARLY)
+    pdl_launch_dependents(PDL)
 
     # Every load comes before the first sum, so that their latencies overlap.
     gains = None if weight is None else _row(weight, columns, live)
@@ -72,5 +69,5 @@ def build(plan: Plan, call: AddRms, config: Config) -> None:
         **dense,
         update=call.update, token_stride=call.update.stride(0), column_stride=call.update.stride(1),
         scale=call.scale, total=total, out=out, eps=call.eps, multiplier=call.multiplier,
-        WIDTH=width, BLOCK=config.block, OFFSET=call.offset, EARLY=tokens <= MAX_EARLY_TOKENS, PDL=plan.target.has_pdl,
+        WIDTH=width, BLOCK=config.block, OFFSET=call.offset, PDL=plan.target.has_pdl,
     )  # fmt: skip
