@@ -95,17 +95,18 @@ def hold_standardised(view, pairs, centres, eps, dtype: tl.constexpr, WIDTH: tl.
     """What `load_standardised` gives, rounded to `dtype`, for every STEP channels. It reads each value once."""
     parts, sums = (), tl.zeros([pairs.columns.shape[0], STEP], tl.float32)
     for start in tl.static_range(0, WIDTH, STEP):
-        parts += (load(view, pairs, start + tl.arange(0, STEP), WIDTH),)
+        parts += (load(view, pairs, start + tl.arange(0, STEP), WIDTH),)  # type: ignore[assignment]
         sums += parts[start // STEP]
     mean, centred, squares = tl.sum(sums, 1) / WIDTH, (), tl.zeros_like(sums)
     for part in tl.static_range(len(parts)):
-        centred += (tl.where((part * STEP + tl.arange(0, STEP) < WIDTH)[None, :], parts[part] - mean[:, None], 0.0),)
+        inside = (part * STEP + tl.arange(0, STEP) < WIDTH)[None, :]
+        centred += (tl.where(inside, parts[part] - mean[:, None], 0.0),)  # type: ignore[assignment]
         squares += centred[part] * centred[part]
     reciprocal, held = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps), ()
     for part in tl.static_range(len(parts)):
         channels = part * STEP + tl.arange(0, STEP)
         values = centred[part] * reciprocal[:, None] - tl.load(centres + channels)[None, :]
-        held += (tl.where((channels < WIDTH)[None, :], values, 0.0).to(dtype),)
+        held += (tl.where((channels < WIDTH)[None, :], values, 0.0).to(dtype),)  # type: ignore[assignment]
     return held
 
 
