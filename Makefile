@@ -29,9 +29,11 @@ compile: $(VENV)/installed
 api: $(VENV)/installed-test
 	$(BIN)/python tests/test_public_api.py
 
-# Makes the figures in the README, docs/speed.md and docs/distributed.md from benchmarks/results.
+# Makes the figures in the README, docs/speed.md and docs/distributed.md from benchmarks/results, and
+# the table of models.
 readme: $(VENV)/installed-test
 	$(BIN)/python benchmarks/headline.py
+	$(BIN)/python tools/model_table.py
 	$(BIN)/python benchmarks/distributed_scaling.py --page docs/distributed.md
 
 $(BIN)/pip:

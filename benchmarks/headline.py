@@ -57,13 +57,13 @@ ROWS = [
     Row("Triangle update, training, 256 channels", "trimul", "cuEquivariance", "^training-widths/"),
     Row("Triangle update, training", "trimul", "compiled"),
     Row("Triangle update", "trimul", "eager"),
-    Row("A model's decode step, 4 bits", "vllm", "vLLM", "/step/"),
-    Row("A model's prefill, 4 bits", "vllm", "vLLM", "/prefill/"),
+    Row("A model's decode step in vLLM, 4 bits", "vllm", "vLLM", "/step/"),
+    Row("A model's prefill in vLLM, 4 bits", "vllm", "vLLM", "/prefill/"),
     Row("A Llama's training step, patched", "packed_training", "flex_attention"),
     Row("A protein trunk, patched", "protein_trunk", "stock"),
 ]
 HEADLINES = [
-    Row("Qwen3-30B-A3B at 4 bits: a token for one user", "vllm", "vLLM", "^qwen3-30b/step/1$"),
+    Row("Qwen3-30B-A3B at 4 bits in vLLM: a token for one user", "vllm", "vLLM", "^qwen3-30b/step/1$"),
     Row("The same, for 64 users at once", "vllm", "vLLM", "^qwen3-30b/step/64$"),
     Row("The same, reading a prompt of 8,192 tokens", "vllm", "vLLM", "^qwen3-30b/prefill/"),
     Row("An expert layer at 2 to 8 bits, on 1 to 4,096 tokens", "moe", "Humming"),

@@ -31,7 +31,7 @@ BENCH_FILES = {
 POSED = {"_sm86": "sm_86", "_sm80": "sm_80"}  # a file whose name ends so is of that GPU's instructions on a later one
 # Files that hold their own tables: {"tables": [{"title": ..., "rows": [{column: value}]}]}.
 TABLE_FILES = "marlin", "cpu", "models", "prefill", "serving"
-# The script that writes each file that is not a family's. vllm.json has none.
+# The script that writes each file that is not a family's. vllm.json is gathered from runs of serving.py.
 SCRIPTS = "host_time", "first_call", "scaling", "generation", "packed_training", "protein_trunk", "patched_paths"
 SOURCES = (
     *FAMILIES,
@@ -290,7 +290,7 @@ def vllm(folder: Path) -> str:
         ]
         for case in read(folder, "vllm")["cases"]
     )
-    return table(["Case", "vLLM's best setting", "`models.generate`, ms", "vLLM, ms", "Speed-up"], rows, 2)
+    return table(["Case", "vLLM's best setting", "With the plugin, ms", "vLLM, ms", "Speed-up"], rows, 2)
 
 
 def generation(folder: Path, file: str = "generation") -> str:
