@@ -33,10 +33,6 @@ def randomize(model, seed=0):
             tensor.copy_(noise / 8 + (0 if name.endswith("A_log") else tensor))
         elif tensor.dim() > 1:
             tensor.copy_((noise / tensor.shape[-1] ** 0.5).bfloat16())
-    for module in model.modules():
-        # Unscaled scores of norms near 1 would be so large that one rounding of q or k moves the logits by percents.
-        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
-            module.q_norm.weight.data /= 4
     return model
 
 

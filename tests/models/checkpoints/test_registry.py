@@ -96,10 +96,13 @@ def test_a_packed_step_replays_without_the_host(model_type, texts, distance, dev
     pytest.importorskip("transformers")
     write_published(tmp_path / "dense", model_type, for_mlx=False, **with_all_experts(model_type))
     folder = models.quantize(tmp_path / "dense", tmp_path / "packed", bits=4, device="cpu")
-    expected = forward_logits(models.load(folder, device="cpu", dtype=torch.float32), texts)
+    with fusewright.backend("reference"):
+        own = (models.load(folder, device="cpu", dtype=dtype) for dtype in (torch.float32, torch.float16))
+        expected, rounded = (forward_logits(each, texts) for each in own)
+    limit = max(accuracy.CHAIN, 2 * distance(rounded, expected))  # unscaled scores magnify the rounding of q and k
     model = models.load(folder, device=device, dtype=torch.float16)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-    assert distance(decoded_logits(model, texts, replays=True), expected) < accuracy.CHAIN
+    assert distance(decoded_logits(model, texts, replays=True), expected) < limit
 
 
 @pytest.mark.filterwarnings("ignore:mlx-lm ignores")
