@@ -11,14 +11,14 @@ from fusewright.harness.benchmarking import Bench
 from fusewright.harness.cases import BenchCase
 from fusewright.harness.families.moe import batches, benchmarks, checks
 from fusewright.harness.inputs import BulkInputs
-from fusewright.runtime.target import SM_80, has_triton
+from fusewright.runtime.target import GFX942, has_triton
 
 CPU = torch.device("cpu")
 SHAPE = batches.Shape(experts=4, top_k=2, hidden=128, inner=128)
 
 
 def test_configs_cover_every_format():
-    layers = [case.build for case in checks.configs(SM_80) if case.operator == "moe.experts"]
+    layers = [case.build for case in checks.configs(GFX942) if case.operator == "moe.experts"]
     assert len({(layer.formats[0], layer.tokens) for layer in layers}) == (7 * 3 + 1) * 4
 
 
