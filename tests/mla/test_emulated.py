@@ -122,3 +122,8 @@ def test_ampere_keeps_fp8_block_values_far_outside_fp16(ampere, batch, exponent)
     requests.q[..., :512] = 0
     requests.store(mla.LatentCache.quantize(kv.bfloat16(), "fp8_block"))
     requests.check(requests.decode(*requests.paged(64), num_splits=2))
+
+
+def test_ampere_keeps_fp8_block_scales_beside_huge_scores(ampere, batch):
+    requests = batch([50], "fp8_block")
+    requests.check(requests.decode(*requests.paged(64), sm_scale=1e8), sm_scale=1e8)

@@ -117,10 +117,6 @@ def _attend(call, segment, descend, SPEC: gl.constexpr):
         shares = _score(queries[LATENT], latent, SPEC)
         if SPEC.rope > 0:
             shared_shares[ROPE].store(_score(queries[ROPE], tiles.load_keys(keys, slot, ROPE, SPEC), SPEC))
-        if SPEC.format == "native":  # ldmatrix transposes as it loads
-            values = (
-                keys.words[LATENT].index(slot).load(layouts.values(SPEC.block_n, SPEC.latent, GROUPS, gl.num_warps()))
-            )
         if SPEC.format == "fp8_block":
             block_scales = tiles.load_block_scales(keys, slot, SOFTMAX, SPEC)
         shared_shares[LATENT].store(shares)
@@ -139,17 +135,18 @@ def _attend(call, segment, descend, SPEC: gl.constexpr):
             scores += scores * 0.0  # a NaN key came as an infinity
         scores = common.capped(call, scores * scale, SPEC)
         scores = gl.where(tokens < limits - step * SPEC.block_n, scores, -float("inf"))
-        row_max, decay, weights = softmax.step(scores, row_max)
+        old_max = row_max
+        row_max, decay, weights = softmax.step(scores, old_max)
         sums = sums * decay[:, None] + weights
         if SPEC.format == "fp8_block":
             # Weights times scales must fit fp16, so each token moves its largest exponent into its score.
             exponent, inverse = unpack.powers_above(gl.max(gl.abs(block_scales), 0), -125)
-            scaled_max, decay, weights = softmax.step(scores + exponent.to(gl.float32), scaled_max)
+            scores = scores - row_max[:, None] + exponent.to(gl.float32)  # a huge score would swallow it
+            scaled_max, decay, weights = softmax.step(scores, scaled_max + (old_max - row_max))
             weights = weights[None, :, :] * (block_scales * inverse[None, :, :])
         shared_weights.store(weights.to(shared_weights.dtype))
         shared_decay.store(decay)
-        if SPEC.format != "native":
-            values = operands.as_values(latent, SPEC)
+        values = operands.as_values(latent, SPEC)
         async_copy.wait_group(SPEC.stages - 1)  # its barrier also covers the weights
 
         out = _accumulate(out, shared_weights, shared_decay, values, SPEC)
@@ -158,18 +155,15 @@ def _attend(call, segment, descend, SPEC: gl.constexpr):
     row_sum = gl.sum(sums, 1) + initial_sum
     factor = split_kv.inverse(row_sum) * (1 / GAIN)
     if SPEC.format == "fp8_block":
-        factor *= gl.exp2(scaled_max - row_max)
+        factor *= gl.exp2(scaled_max)
     return out, factor, row_max + gl.log2(row_sum)
 
 
 @gluon.jit
 def _store(outputs, out, count, SPEC: gl.constexpr):
-    out = out.to(outputs.dtype.element_ty)
-    if SPEC.format == "native":  # a thread has only two neighbouring columns
-        out = gl.convert_layout(out, gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0]))
     rows = gl.arange(0, SPEC.block_m, gl.SliceLayout(1, out.type.layout))[:, None]
     columns = gl.arange(0, SPEC.latent, gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(outputs + rows * SPEC.latent + columns, out, rows < count)
+    gl.store(outputs + rows * SPEC.latent + columns, out.to(outputs.dtype.element_ty), rows < count)
 
 
 @gluon.jit

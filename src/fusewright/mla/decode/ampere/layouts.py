@@ -7,8 +7,6 @@ row groups by token groups.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-_LANES = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]  # of an 8 × 8 matrix of 16-bit numbers, as ldmatrix leaves it
-
 
 @gluon.constexpr_function
 def _bases(axis, first, end):
@@ -25,31 +23,28 @@ def product(groups, block_m, warps):
 
 
 @gluon.constexpr_function
-def keys(tokens, columns, groups, block_m, warps):
-    """[tokens, 16-bit columns] as operand B of Q K^T."""
+def _columns(run, columns, groups):
+    """Bases of registers, lanes and warps. In a row, each of four lanes has `run` neighbours out of every 4 × `run`."""
+    lanes = [*_bases(1, run, 4 * run), *_bases(0, 1, 8)]
+    return _bases(1, 1, run) + _bases(1, 4 * run, columns // groups), lanes, _bases(1, columns // groups, columns)
+
+
+@gluon.constexpr_function
+def keys(tokens, columns, run, groups, block_m, warps):
+    """[tokens, 16-bit columns]. With a `run` of 2 this is operand B of Q K^T."""
+    registers, lanes, by_column = _columns(run, columns, groups)
     span = min(tokens, 8 * warps * 16 // block_m) if groups == 1 else 8
-    registers = [[0, 1], *_bases(1, 8, columns // groups), *_bases(0, span, tokens)]
-    by_warp = _bases(0, 8, span) + _bases(None, span // 8 * groups, warps) + _bases(1, columns // groups, columns)
-    return gl.DistributedLinearLayout(registers, _LANES, by_warp, [], [tokens, columns])
+    by_warp = _bases(0, 8, span) + _bases(None, span // 8 * groups, warps) + by_column
+    return gl.DistributedLinearLayout(registers + _bases(0, span, tokens), lanes, by_warp, [], [tokens, columns])
 
 
 @gluon.constexpr_function
-def values(tokens, columns, groups, warps):
-    """[tokens, columns] as operand B of P V."""
-    registers = [[1, 0], *_bases(0, 8, tokens), *_bases(1, 8, columns // groups)]
-    by_warp = _bases(None, groups, warps) + _bases(1, columns // groups, columns)
-    return gl.DistributedLinearLayout(registers, [lane[::-1] for lane in _LANES], by_warp, [], [tokens, columns])
-
-
-@gluon.constexpr_function
-def query_rows(rows, columns, packing, groups, warps):
+def query_rows(rows, columns, groups, warps):
     """Queries or outputs [rows, columns] in their true order, with each number in the thread that multiplies it."""
-    row_groups = rows // 16 if groups == 1 else warps // groups
-    registers = _bases(1, 1, 2 * packing) + _bases(1, 8 * packing, columns // groups)
-    registers += [[8, 0], *_bases(0, 16 * row_groups, rows)]
-    by_warp = _bases(None, row_groups * groups, warps) + _bases(0, 16, 16 * row_groups)
-    by_warp += _bases(1, columns // groups, columns)
-    lanes = [[row, column * packing] for row, column in _LANES]
+    registers, lanes, by_column = _columns(8, columns, groups)
+    span = rows if groups == 1 else 16 * warps // groups
+    by_warp = _bases(None, span // 16 * groups, warps) + _bases(0, 16, span) + by_column
+    registers += [[8, 0], *_bases(0, span, rows)]
     return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [rows, columns])
 
 
@@ -69,7 +64,7 @@ def cached_rows(elements, lanes, block_n, warps):
 
 
 @gluon.constexpr_function
-def shared(rank, row_bytes=128, rows=1):
-    """Swizzled by 8 elements, so that a column of so many `rows` meets no bank twice."""
+def shared(rank, row_bytes=128, rows=1, vector=8):
+    """Swizzled so that the same `vector` elements of so many `rows` meet no bank twice."""
     per_phase = max(1, 128 // row_bytes)
-    return gl.SwizzledSharedLayout(8, per_phase, max(1, rows // per_phase), list(reversed(range(rank))))
+    return gl.SwizzledSharedLayout(vector, per_phase, max(1, rows // per_phase), list(reversed(range(rank))))

@@ -1,8 +1,11 @@
 """Makes the operands of mma.sync from stored rows and from queries, in registers.
 
-A row is held as 16-bit words, of 1, 2 or 4 columns each. Eight words unpack into their eight first columns, then their
-second columns, and so on, which takes no moves between threads. The queries are permuted to match, and `true_order`
-puts the output's columns back.
+A row is held as 16-bit words, of 1, 2 or 4 columns each. A thread has 8 neighbouring columns out of every 32, so that
+it reads queries and writes outputs 16 bytes at a time. mma.sync wants them in pairs. No number moves between threads
+for that: the columns are only renamed, in the keys and the queries alike, and `true_order` undoes it in the output.
+
+    stored    (block of 32, lane, pair of words, word, column of a word)
+    operand   (block of 32, pair of words, column of a word, lane, word)
 """
 
 from triton.experimental import gluon
@@ -68,29 +71,33 @@ def _from_e4m3(words):
 
 
 @gluon.jit
+def _operand_order(stored, PACKING: gl.constexpr):
+    ROWS: gl.constexpr = stored.shape[0]
+    BLOCKS: gl.constexpr = stored.shape[1] // 32
+    stored = stored.reshape([ROWS, BLOCKS, 4, 4 // PACKING, 2, PACKING])
+    return stored.permute((0, 1, 3, 5, 2, 4)).reshape([ROWS, 32 * BLOCKS])
+
+
+@gluon.jit
 def unpacked(words, scales, FORMAT: gl.constexpr, HAS_FP8: gl.constexpr):
     """[tokens, words] as [tokens, columns], exactly, times `gain`. Only MXFP4's scales are applied here."""
-    TOKENS: gl.constexpr = words.shape[0]
-    WORDS: gl.constexpr = words.shape[1]
     if FORMAT == "native":
         columns = words
+    elif FORMAT == "mxfp4":
+        first, second = _from_e2m1(words, scales, 0)
+        third, fourth = _from_e2m1(words, scales, 1)
+        columns = gl.join(gl.join(first, third), gl.join(second, fourth))
+    elif HAS_FP8:
+        columns = gl.join(*unpack.convert_e4m3(words))
     else:
-        if FORMAT == "mxfp4":
-            first, second = _from_e2m1(words, scales, 0)
-            third, fourth = _from_e2m1(words, scales, 1)
-            columns = gl.join(gl.join(first, third), gl.join(second, fourth))
-        elif HAS_FP8:
-            columns = gl.join(*unpack.convert_e4m3(words))
-        else:
-            columns = gl.join(*_from_e4m3(words))
-        columns = columns.reshape([TOKENS, WORDS // 8, 8, packing(FORMAT)]).permute((0, 1, 3, 2))
-    return columns.reshape([TOKENS, WORDS * packing(FORMAT)])
+        columns = gl.join(*_from_e4m3(words))
+    return _operand_order(columns.reshape([words.shape[0], words.shape[1] * packing(FORMAT)]), packing(FORMAT))
 
 
 @gluon.jit
 def as_values(keys, SPEC: gl.constexpr):
     """The same numbers, with tokens in pairs: each warp transposes its 8 × 8 matrices. That beats unpacking twice."""
-    LAYOUT: gl.constexpr = layouts.keys(SPEC.block_n, SPEC.latent, SPEC.column_groups, SPEC.block_m, gl.num_warps())
+    LAYOUT: gl.constexpr = layouts.keys(SPEC.block_n, SPEC.latent, 2, SPEC.column_groups, SPEC.block_m, gl.num_warps())
     keys = gl.convert_layout(keys, LAYOUT, assert_trivial=True)  # whose neighbouring columns share a register
     matrices = keys.reshape([SPEC.block_n // 8, 8, SPEC.latent // 8, 8]).permute((0, 2, 1, 3))
     asm: gl.constexpr = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
@@ -104,13 +111,19 @@ def load_queries(call, segment, PART: gl.constexpr, SPEC: gl.constexpr):
     COLUMNS: gl.constexpr = SPEC.rope if PART == ROPE else SPEC.latent
     GROUPS: gl.constexpr = 1 if PART == ROPE else SPEC.column_groups
     PACKING: gl.constexpr = packing(part_format(SPEC.format, PART))
-    LAYOUT: gl.constexpr = layouts.query_rows(SPEC.block_m, COLUMNS, PACKING, GROUPS, gl.num_warps())
+    LAYOUT: gl.constexpr = layouts.query_rows(SPEC.block_m, COLUMNS, GROUPS, gl.num_warps())
     rows = gl.arange(0, SPEC.block_m, gl.SliceLayout(1, LAYOUT))
     columns = (SPEC.latent if PART == ROPE else 0) + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     source, real = common.query_rows(call, segment, rows), rows < split_kv.row_count(call, segment)
     q = gl.load(source[:, None] + columns[None, :], real[:, None], 0)
-    q = q.reshape([SPEC.block_m, GROUPS, COLUMNS // GROUPS // 8 // PACKING, 8, PACKING]).permute((1, 0, 2, 4, 3))
-    return q.reshape([GROUPS, SPEC.block_m, COLUMNS // GROUPS])
+    return _operand_order(q, PACKING).reshape([SPEC.block_m, GROUPS, COLUMNS // GROUPS]).permute((1, 0, 2))
+
+
+@gluon.jit
+def _copied(q):
+    """Through an xor with a 0 that ptxas cannot know. It would keep q as loaded, and regroup it for every product."""
+    asm: gl.constexpr = "{ .reg .b32 zero; mov.b32 zero, %nctaid.z; shr.u32 zero, zero, 1; xor.b32 $0, $1, zero; }"
+    return gl.inline_asm_elementwise(asm, "=r,r", [q], q.dtype, True, 2)
 
 
 @gluon.jit
@@ -134,6 +147,8 @@ def query_terms(q, buffer, PART: gl.constexpr, SPEC: gl.constexpr):
     elif q.dtype != DTYPE:
         high = q.to(gl.float32).to(DTYPE)
         terms = high, (q.to(gl.float32) - high.to(gl.float32)).to(DTYPE)
+    elif FORMAT == "native":
+        terms = (_copied(q),)
     return terms, scale
 
 
@@ -142,7 +157,7 @@ def true_order(out, SPEC: gl.constexpr):
     """The output [column groups, rows, columns of a group] as [rows, columns]."""
     GROUPS: gl.constexpr = SPEC.column_groups
     PACKING: gl.constexpr = packing(SPEC.format)
-    out = out.reshape([GROUPS, SPEC.block_m, SPEC.latent // GROUPS // 8 // PACKING, PACKING, 8])
-    out = out.permute((1, 0, 2, 4, 3)).reshape([SPEC.block_m, SPEC.latent])
-    LAYOUT: gl.constexpr = layouts.query_rows(SPEC.block_m, SPEC.latent, PACKING, GROUPS, gl.num_warps())
+    out = out.permute((1, 0, 2)).reshape([SPEC.block_m, SPEC.latent // 32, 4 // PACKING, PACKING, 4, 2])
+    out = out.permute((0, 1, 4, 2, 5, 3)).reshape([SPEC.block_m, SPEC.latent])
+    LAYOUT: gl.constexpr = layouts.query_rows(SPEC.block_m, SPEC.latent, GROUPS, gl.num_warps())
     return gl.convert_layout(out, LAYOUT, assert_trivial=True)

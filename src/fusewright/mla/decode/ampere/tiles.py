@@ -32,7 +32,8 @@ def _allocate(call, PART: gl.constexpr, SPEC: gl.constexpr):
     WORDS: gl.constexpr = COLUMNS // packing(FORMAT)
     UNPACKED: gl.constexpr = call.tensors.data.dtype.element_ty if SPEC.format == "native" else gl.bfloat16
     DTYPE: gl.constexpr = UNPACKED if FORMAT == "native" else gl.int16
-    words = gl.allocate_shared_memory(DTYPE, [SPEC.stages, SPEC.block_n, WORDS], layouts.shared(2, 2 * WORDS, 8))
+    LAYOUT: gl.constexpr = layouts.shared(2, 2 * WORDS, 2 * packing(FORMAT), 32 // packing(FORMAT))  # by 32 columns
+    words = gl.allocate_shared_memory(DTYPE, [SPEC.stages, SPEC.block_n, WORDS], LAYOUT)
     scales = ()
     if FORMAT == "mxfp4":
         scales = (gl.allocate_shared_memory(gl.bfloat16, [SPEC.block_n, COLUMNS // 32], layouts.shared(2)),)
@@ -125,7 +126,8 @@ def load_keys(keys, slot, PART: gl.constexpr, SPEC: gl.constexpr):
     """[tokens, columns] in 16 bits, as `operands.unpacked` gives them."""
     WORDS: gl.constexpr = keys.words[PART].shape[2]
     GROUPS: gl.constexpr = 1 if PART == ROPE else SPEC.column_groups
-    LAYOUT: gl.constexpr = layouts.keys(SPEC.block_n, WORDS, GROUPS, SPEC.block_m, gl.num_warps())
+    RUN: gl.constexpr = 8 // packing(part_format(SPEC.format, PART))
+    LAYOUT: gl.constexpr = layouts.keys(SPEC.block_n, WORDS, RUN, GROUPS, SPEC.block_m, gl.num_warps())
     words, scales = keys.words[PART].index(slot).load(LAYOUT), ()
     if SPEC.format == "mxfp4":
         blocks = words.reshape([SPEC.block_n, WORDS // 8, 8])
