@@ -118,3 +118,13 @@ def test_copies_and_pickles(layer):
     for other in copy.deepcopy(block), pickle.loads(pickle.dumps(block)):
         assert torch.equal(other(*batch), block(*batch)) and list(other.state_dict()) == list(block.state_dict())
     assert list(block.up_proj.__getstate__()["_buffers"]) == ["bias"]
+
+
+@pytest.mark.gpu
+def test_loading_any_weights_of_the_same_format_keeps_a_graphs_memory(layer, make_layer):
+    """On a CPU, weights that need a correction have another shape in memory."""
+    block = moe.Experts(*make_layer().matrices)
+    places = [buffer.data_ptr() for buffer in block.buffers()]
+    block.load_state_dict(moe.Experts(*layer.matrices).state_dict())
+    assert places == [buffer.data_ptr() for buffer in block.buffers()]
+    assert torch.equal(block.down_proj.packed.dequantize(), layer.matrices[2].dequantize())
