@@ -23,6 +23,7 @@ def build(plan: Plan, call: Decode, config: Config) -> None:
         call = call._replace(q=plan.copy(call.q))
     # A kernel that names e4m3 does not compile for a GPU without it.
     as_bytes = {name: t.view(torch.uint8) for name, t in call._asdict().items() if getattr(t, "dtype", 0) in fp8.DTYPES}
-    decode = dict(BODY=kernel.mla_decode_ampere, num_warps=tiling.warps, maxnreg=255)  # no config puts over 8 warps on an SM
+    # No config puts over 8 warps on an SM.
+    decode = dict(BODY=kernel.mla_decode_ampere, num_warps=tiling.warps, maxnreg=255)
     combine = dict(BODY=combiner.mla_combine, num_warps=tiling.block_m // 4, maxnreg=128)
     launch(plan, call._replace(**as_bytes), config.schedule, spec, combiner.entry, decode, combine)
