@@ -16,7 +16,6 @@ class Config(NamedTuple):
     stages: int
     shares: int  # equal parts of the batch's keys, each with a program for each KV head. 0 for a program a request
     reserved_kib: int = 0  # of shared memory, unused, so that no SM takes more than its part of the programs
-    flags: int = 1
 
 
 def rows_of(call: Decode) -> int:
@@ -29,7 +28,7 @@ def count_shares(call: Decode, block_m: int, block_n: int, programs: int) -> int
     requests, units = len(call.q), max(1, call.k_cache.shape[2] * ceil_div(rows_of(call), block_m))
     tiles = ceil_div(min(call.reach, call.capacity), block_n)
     shares = min(programs // units, requests * tiles)
-    if requests == 1 and shares < 1.125 * MAX_PARTS:  # a few more would double the merge's time
+    if requests == 1 and shares < 1.125 * MAX_PARTS:  # a few more would take the merge a second pass
         shares = min(shares, MAX_PARTS)
     is_short = tiles <= (8 if 2 * requests * units >= programs else 3)
     return 0 if is_short or shares < 2 or requests > MAX_BALANCED or requests * tiles >= 2**30 else shares

@@ -12,7 +12,6 @@ from fusewright.attention.decode.config import MAX_PARTS, Config, rows_of
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import ceil_div
 
-MERGE = 16
 LOG2_E = math.log2(math.e)
 _STRIDES = ["q_request", "q_token", "q_head", "k_page", "k_row", "k_head", "v_page", "v_row", "v_head"]
 UNSPECIALIZED: dict[str, Any] = dict(  # so that other batches, capacities and views compile nothing
@@ -30,9 +29,7 @@ def _with_dense_rows(plan: Plan, tensor: Tensor) -> Tensor:
 
 def _merge_tile(requests: int, config: Config) -> tuple[int, int, int]:
     """The parts, rows and columns that four warps merge at a time. In a small batch, a request has many parts."""
-    parts, columns = (
-        (8, 128) if requests > 8 else (32, 16) if requests > 1 or config.shares <= 32 else (MAX_PARTS, MERGE)
-    )
+    parts, columns = (8, 128) if requests > 8 else (32, 16) if requests > 1 or config.shares <= 32 else (MAX_PARTS, 16)
     return parts, 4 * columns // min(columns, config.block_d), min(columns, config.block_d)
 
 
@@ -59,7 +56,7 @@ def build(
     q_unit, unit = kv_cache.stride_unit(q), kv_cache.stride_unit(k_cache, v_cache)
     k_strides, v_strides = kv_cache.strides(k_cache, unit), kv_cache.strides(v_cache, unit)
     strides = *kv_cache.strides(q, q_unit), *k_strides, *([None] * 3 if v_strides == k_strides else v_strides)
-    shared = dict(
+    shared: dict[str, Any] = dict(
         lengths=plan.contiguous(call.lengths), out=out, lse=plan.outputs[-1],
         with_lse=int(plan.returned == len(plan.outputs)),
         parts=plan.empty((2 * shares, slot_rows, config.block_d), torch.float32) if shares else None,
@@ -84,9 +81,7 @@ def build(
     if shares:
         block_s, block_r, block_c = _merge_tile(requests, config)
         grid = ceil_div(slot_rows, block_r), ceil_div(dim, block_c), min(requests, shares - 1)
-        plan.launch(
-            kernels[1], grid, pdl=pdl, num_stages=1, **shared, BLOCK_S=block_s, BLOCK_R=block_r, BLOCK_C=block_c,
-            EARLY=bool(config.flags & 4),
-        )  # fmt: skip
+        tile: dict[str, Any] = dict(BLOCK_S=block_s, BLOCK_R=block_r, BLOCK_C=block_c)
+        plan.launch(kernels[1], grid, pdl=pdl, num_stages=1, **shared, **tile)
     if call.out is not None and out is not call.out:
         plan.torch(Tensor.copy_, call.out, out)

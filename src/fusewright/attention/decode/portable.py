@@ -105,7 +105,7 @@ def combine_splits(
     lengths, parts, part_lses, out, lse, with_lse, requests, queries, row_blocks, shares, max_length, reach,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-    PDL: tl.constexpr, EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     batch = tl.arange(0, BLOCK_B)
     request, first, count = common.find_split(batch, lengths, requests, max_length, reach, shares, BLOCK_N)

@@ -35,6 +35,4 @@ def _in_pairs(cache: Tensor) -> Tensor:
 def build(plan: Plan, call: Decode, config: Config) -> None:
     kernels = backends.load(__package__, "kernel").decode_mma, backends.load(__package__, "combine").combine_splits
     caches = _in_pairs(call.k_cache), _in_pairs(call.v_cache)
-    launches.build(
-        plan, call, config, kernels, *caches, STAGES=config.stages, RESERVED_KIB=config.reserved_kib, FLAGS=config.flags
-    )
+    launches.build(plan, call, config, kernels, *caches, STAGES=config.stages, RESERVED_KIB=config.reserved_kib)

@@ -3,6 +3,7 @@
 Tile: a program has BLOCK_R rows and BLOCK_C columns of one split request, and reads BLOCK_S parts at a time. Each of
 its four warps has rows of its own, so there is no shared memory and no barrier. What counts is the time after
 `pdl_wait`. So that and the stores are inside the loop, which mostly runs once, and the addresses come before it.
+The next kernel is admitted only then: any earlier, its blocks would crowd onto the SMs that attention leaves free.
 """
 
 from triton.experimental import gluon
@@ -30,14 +31,13 @@ def combine_splits(
     lengths, parts, part_lses, out, lse, with_lse, requests, queries, row_blocks, shares, max_length, reach,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, BLOCK_B: gl.constexpr, BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr, BLOCK_D: gl.constexpr, BLOCK_S: gl.constexpr, BLOCK_R: gl.constexpr, BLOCK_C: gl.constexpr,
-    PDL: gl.constexpr, EARLY: gl.constexpr,
+    PDL: gl.constexpr,
 ):  # fmt: skip
     LANES: gl.constexpr = [512 // (BLOCK_R * BLOCK_C), BLOCK_R // 4, BLOCK_C // 4]
     TILE: gl.constexpr = gl.BlockedLayout([1, 1, 4], LANES, [1, 4, 1], [2, 1, 0])
     BY_PART: gl.constexpr = gl.SliceLayout(2, TILE)  # [parts, rows]
     MERGED: gl.constexpr = gl.SliceLayout(0, TILE)  # [rows, columns]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, MERGED)
-    pdl_launch_dependents(PDL and EARLY)
     batch = gl.arange(0, BLOCK_B, in_each_warp(BLOCK_B))
     request, first, count = common.find_split(batch, lengths, requests, max_length, reach, shares, BLOCK_N)
     each = gl.arange(0, BLOCK_S, gl.SliceLayout(1, BY_PART))[:, None]
@@ -52,14 +52,14 @@ def combine_splits(
     total, acc = gl.zeros([BLOCK_R], gl.float32, BY_ROW), gl.zeros([BLOCK_R, BLOCK_C], gl.float32, MERGED)
     if count == 0:
         pdl_wait(PDL)
-        pdl_launch_dependents(PDL and not EARLY)
+        pdl_launch_dependents(PDL)
 
     for start in range(0, count, BLOCK_S):
         slots = common.find_slots(first + start + each, start + each == 0, KV_HEADS * row_blocks * BLOCK_M) + read_slot
         present = read_live & (each < count - start)
         sources, lse_sources = parts + (slots[:, :, None] * BLOCK_D + columns[None, :, :]), part_lses + slots
         pdl_wait(PDL)
-        pdl_launch_dependents(PDL and not EARLY)
+        pdl_launch_dependents(PDL)
         # Volatile loads keep their order. The assembler would move others down to their uses, where they would queue.
         partials = gl.load(sources, present[:, :, None], other=0.0, volatile=True)
         logs = gl.load(lse_sources, present, other=float("-inf"), volatile=True)

@@ -8,8 +8,8 @@ Each key finds its own page, so pages have any size.
 Warps: four, with the same role. q stays in registers, or in shared memory if it is 16 KiB.
 
 Shared memory: STAGES tiles of keys and of values, [BLOCK_N, WIDTH] 16-bit elements each, which is at most 64 KiB; a
-tile of weights; and each warp's maxima, sums and faults. An FP8 element holds two columns, which widen to an even and
-an odd tile of fp16.
+tile of weights; each warp's maxima, sums and faults; and RESERVED_KIB that only limit the programs on an SM. An FP8
+element holds two columns, which widen to an even and an odd tile of fp16.
 
 Barriers: each tile is one cp.async group. One barrier follows its wait. Another follows its read into registers, and
 its stage is then filled again at once, so all the stages are in flight for most of the time. The compiler adds one for
@@ -143,7 +143,7 @@ def decode_mma(
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, PAGE_SIZE: gl.constexpr, RING: gl.constexpr,
     MANY_QUERIES: gl.constexpr, Q_UNIT: gl.constexpr, UNIT: gl.constexpr, BLOCK_B: gl.constexpr, BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr, BLOCK_D: gl.constexpr, STAGES: gl.constexpr, HAS_FP8: gl.constexpr, PDL: gl.constexpr,
-    RESERVED_KIB: gl.constexpr, FLAGS: gl.constexpr,
+    RESERVED_KIB: gl.constexpr,
 ):  # fmt: skip
     IS_FP8: gl.constexpr = k_cache.dtype.element_ty == gl.int16
     PACK: gl.constexpr = 2 if IS_FP8 else 1
@@ -209,13 +209,13 @@ def decode_mma(
         # Fill the pipeline.
         homes, sources, faults = (), (), keys * 0
         for ahead in gl.static_range(STAGES):
-            homes += (_find_pages(own_table, first + ahead * BLOCK_N + keys, part, PAGE_SIZE, RING, PDL),)
+            homes += (_find_pages(own_table, first + ahead * BLOCK_N + keys, part, PAGE_SIZE, RING, PDL),)  # type: ignore[assignment]
         for ahead in gl.static_range(STAGES):
             early = first + ahead * BLOCK_N + keys
-            sources += (_locate(caches, v_page, v_row, homes[ahead], early, part, PAGE_SIZE, RING, UNIT),)
+            sources += (_locate(caches, v_page, v_row, homes[ahead], early, part, PAGE_SIZE, RING, UNIT),)  # type: ignore[assignment]
             faults |= sources[ahead][3]
         if PDL and is_guess:
-            for ahead in gl.static_range(STAGES if FLAGS & 1 else 0):
+            for ahead in gl.static_range(STAGES):
                 prefetch_l2(sources[ahead][0], sources[ahead][2] & (columns % LINE == 0))
                 prefetch_l2(sources[ahead][1], sources[ahead][2] & (columns % LINE == 0))
             pdl_wait(PDL)

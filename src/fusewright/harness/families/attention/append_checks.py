@@ -79,7 +79,7 @@ class Append:
                 return {"q": attention.append(q, None, None, None, None, None, **named)}
             caches = [laid_out(each.clone(), self.layout) for each in old]
             new_q, *new = attention.append(
-                q, k, v, *caches, slots, norm_v=self.norm_v, ring=self.ring, return_kv=True, **named
+                q, k, v, caches[0], caches[1], slots, norm_v=self.norm_v, ring=self.ring, return_kv=True, **named
             )
             is_right = torch.stack([each.float() for each in caches]) == written(new)
             return {"q": new_q, "k": new[0], "v": new[1], "cache is right": is_right}
