@@ -50,6 +50,7 @@ ROWS = [
     Row("Attention, backward", "attention", "cuDNN", "backward"),
     Row("Attention, forward and backward", "attention", "SDPA flash"),
     Row("Attention under masks, forward and backward", "attention", "FlexAttention"),
+    Row("Attention on a paged KV cache", "attention_decode", "FlashAttention-3 bf16"),
     Row("Triangle update, bf16, 128 channels", "trimul", "cuEquivariance", "^(bf16|incoming|lengths)/"),
     Row("Triangle update, bf16, other widths", "trimul", "cuEquivariance", "^widths/"),
     Row("Triangle update, fp32 under autocast", "trimul", "cuEquivariance", "^autocast/"),

@@ -12,7 +12,9 @@ CASES = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for 
 # Every kernel and cache format once. sm_80 has no FP8 conversions, and gfx942 little shared memory.
 EACH_KERNEL = [
     "attention/random/grouped",
+    "attention/decode/paged",
     "attention/decode/fp8",
+    "attention/append/norm-and-rope",
     "attention/append/partial-fp8",
     "mla/absorb/gemm",
     "rope/add_rms/bf16",
