@@ -212,8 +212,6 @@ def test_a_plan_follows_new_contents(subjects):
     """This also shows that the comparison in the other tests can fail."""
     for subject in subjects:
         other = subject.other()
-        if subject.backend == "cpu" and [*map(len, other.memory)] != [*map(len, subject.memory)]:
-            continue  # on a CPU, the size of a packed weight's factors depends on their values
         subject.take_contents(other)
         effects = subject.effects(subject.operator(subject.call))
         assert not other.differs(effects), subject

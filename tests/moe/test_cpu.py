@@ -62,6 +62,19 @@ def test_small_weights_beside_an_outlier_stay_accurate(format, dtype):
         assert_close(served(moe.linear, rows, weight), rows.double() @ values.T)
 
 
+@pytest.mark.parametrize("kind", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("bits", affine.BITS)
+def test_inputs_whose_mean_is_not_zero(bits, kind):
+    """An error that a group's weights share adds up over such rows."""
+    x = torch.randn(160, 1024)
+    x[0::4], x[1::4], x[2::4] = x[0::4].relu(), x[1::4] + 3, 1
+    for group_size in affine.GROUP_SIZES:
+        weight = moe.PackedWeight.quantize((torch.randn(128, 1024) * 0.02).to(kind), bits, group_size)
+        values = weight.tiled().dequantize().double()
+        for rows in x[:4].half(), x[:4].bfloat16(), x.bfloat16():
+            assert_close(served(moe.linear, rows, weight), rows.double() @ values.T)
+
+
 @pytest.mark.parametrize("scale", [-1e-7, 0.0, 1e-30, -3.0])
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
 def test_odd_scales(bits, scale):
@@ -151,6 +164,33 @@ def test_quantised_weights_take_no_more_memory_than_their_checkpoint(outlier):
     weight = moe.PackedWeight.quantize(values.bfloat16())
     held = sum(part.untyped_storage().nbytes() for part in (weight.codes, weight.factors))
     assert cpu_layout.holds(weight.codes) and held == sum(tensor.nbytes for tensor in weight.to_mlx())
+
+
+@pytest.mark.parametrize("kind", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("bits", affine.BITS)
+def test_each_format_takes_the_memory_that_the_docs_give(bits, kind):
+    weight = moe.PackedWeight.quantize(torch.randn(2, 64, 256).to(kind), bits)
+    held = sum(part.untyped_storage().nbytes() for part in vars(weight).values() if isinstance(part, torch.Tensor))
+    per_weight = (9.5 if bits > 4 else 4.5 if kind == BF16 else 5.5) + 0.5 * (kind == FP32)
+    assert cpu_layout.holds(weight.codes) and held == weight.nbytes == 2 * 64 * 256 * per_weight / 8
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_follows_its_module_whatever_values_are_loaded(inputs, mode):
+    plain, corrected = (
+        moe.PackedWeight.quantize(torch.randn(2, 64, 128).bfloat16()),
+        random_weight(inputs, Format(), 2, 64, 128),
+    )
+    assert plain.nbytes < corrected.nbytes
+    module, x = moe.IndexedLinear(given := copy.deepcopy(plain)), inputs.normal(2, 128, dtype=BF16)
+    taken, part, ids = module.packed, given[1], torch.tensor([1, 0])
+    module.half()
+    for new in corrected, corrected, plain:
+        with mode():
+            module.load_state_dict(moe.IndexedLinear(new).state_dict())
+        assert all(torch.equal(each.dequantize(), new.dequantize()) for each in (given, taken, module.packed))
+        assert torch.equal(served(module, x, ids), moe.indexed_linear(x, new, ids))
+        assert torch.equal(part.dequantize(), plain[1].dequantize())
 
 
 def test_new_weights_are_used_at_once(inputs):

@@ -180,7 +180,12 @@ class Subject:
         return f"{self.operator.name} in {self.name} on {self.backend}"
 
     def other(self):
-        return Subject(self.name, self._number, self.backend, seed=1)
+        """Other contents of the same sizes. On a CPU, the size of a packed weight's factors depends on their values."""
+        for seed in range(1, 33):
+            other = Subject(self.name, self._number, self.backend, seed)
+            if [*map(len, other.memory)] == [*map(len, self.memory)]:
+                return other
+        raise AssertionError(f"no seed gives the sizes of {self}")
 
     def effects(self, results, call=None):
         """The results, then the tensors that the operator writes to."""

@@ -99,13 +99,14 @@ def _plain_codes(codes: Tensor) -> Tensor:
 def _for_kernel(own: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Factors [..., 2] to a scale and a zero in bf16, what rounding took from the zero, and the smallest value.
 
-    A scale that bf16 lacks is rounded about the group's smallest value, so each value's error is relative to itself.
+    A scale that bf16 lacks is rounded about the value 0, even if that lies between two codes. The whole group then
+    changes by one ratio. About any other point it would also shift, and shifts add up over an x whose mean is not 0.
     """
     scales, biases = own.float().unbind(-1)
-    nearest = (-biases / scales).nan_to_num_(nan=0.0).round_().clamp_(0, 2**bits - 1)
+    pivot = (-biases / scales).nan_to_num_(nan=0.0).clamp_(0, 2**bits - 1)
     rounded = scales.bfloat16()
-    zeros = biases + _centre(bits) * rounded.float() + nearest * (scales - rounded)
-    return rounded, zeros.bfloat16(), zeros - zeros.bfloat16(), biases + nearest * scales
+    zeros = biases + _centre(bits) * rounded.float() + pivot * (scales - rounded)
+    return rounded, zeros.bfloat16(), zeros - zeros.bfloat16(), biases + pivot.round_() * scales
 
 
 def _recovered(pairs: Tensor, bits: int) -> Tensor:

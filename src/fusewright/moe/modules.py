@@ -47,12 +47,12 @@ class _Packed(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if any(fn(self.codes.new_empty(0, dtype=kind)).dtype != kind for kind in (torch.int32, torch.uint8)):
             raise TypeError("this cast would also change the integers of packed weights; accepted: module.to(dtype)")
-        device, dtype = self.codes.device, self.factors.dtype
-        self.factors = self.factors.view(torch.uint8)  # `to` leaves integers alone
+        device, factors = self.codes.device, self.factors
+        self.factors = as_bytes = factors.view(torch.uint8)  # `to` leaves integers alone
         try:
             super()._apply(fn, recurse)
         finally:
-            self.factors = self.factors.view(dtype)
+            self.factors = factors if self.factors is as_bytes else self.factors.view(factors.dtype)
         if self.codes.device != device and device.type != "meta":  # after `to_empty`, loading arranges them
             moved = self.packed.for_device()
             self.codes, self.factors = moved.codes, moved.factors
@@ -75,12 +75,15 @@ class _Packed(nn.Module):
             weight, scales = weight.to(held.device), scales.to(held.device)
             biases = biases.to(held.device) if isinstance(biases, Tensor) else biases
         loaded = PackedWeight.from_mlx(weight, scales, biases, group_size=group_size)
-        kinds = {(each.codes.shape, each.factors.shape, each.factors.dtype) for each in (held, loaded)}
-        if len(kinds) == 1 and not assign and not held.is_placeholder:
+        kinds = {(each.codes.shape, each.group_size, each.factors.dtype) for each in (held, loaded)}
+        if len(kinds) > 1 or assign or held.is_placeholder:
+            self.codes, self.factors = loaded.codes, loaded.factors
+        elif held.factors.shape == loaded.factors.shape:
             held.codes.copy_(loaded.codes)  # a captured graph stays right
             held.factors.copy_(loaded.factors)
-        else:
-            self.codes, self.factors = loaded.codes, loaded.factors
+        else:  # on a CPU, only one of the two needs a correction; both tensors move, so that old slices stay whole
+            held.codes.set_(loaded.codes)
+            held.factors.set_(loaded.factors)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,

@@ -16,13 +16,13 @@ STEPS = 3
 
 @pytest.fixture
 def fp16_precision(device):
-    """The `cpu` backend's packed products have bf16's precision. test_cpu.py has whole models on it."""
+    """The `cpu` backend's packed products have bf16's precision. test_cpu.py has every architecture on it."""
     with fusewright.backend("reference") if device.type == "cpu" else contextlib.nullcontext():
         yield
 
 
 @pytest.fixture
-def gap(prompts, own_logits, device, fp16_precision):
+def gap(prompts, own_logits, device):
     """The worst relative error of any request's logits, after the prompt and after each step."""
 
     @torch.no_grad()
@@ -49,6 +49,7 @@ def gap(prompts, own_logits, device, fp16_precision):
     return measure
 
 
+@pytest.mark.usefixtures("fp16_precision")
 def test_replayed_steps_of_every_architecture(tiny, gap, model_type):
     assert gap(tiny(model_type), replays=True, fused=model_type != "qwen3_next") <= accuracy.CHAIN
 
@@ -111,6 +112,7 @@ def test_a_patch_that_quantises_the_cache_takes_no_static_one(tiny, gap):
     assert accuracy.CHAIN < gap(model, fused=False) <= 0.15
 
 
+@pytest.mark.usefixtures("fp16_precision")
 def test_an_adapter_on_a_projection_is_called(tiny, gap):
     model = tiny("llama")
     layer = model.model.layers[0]

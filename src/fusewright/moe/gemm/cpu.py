@@ -1,8 +1,8 @@
 """Products on a CPU, one for each expert. `cpu_layout` describes the weights.
 
-A few rows go through PyTorch's int4 kernel, which takes bf16, adds up in fp32 and returns bf16. An fp16 row goes in as
-two bf16 rows whose sum is exact. That kernel unpacks the weights again for every four rows, so where the CPU has bf16
-instructions, many rows go through a dense GEMM instead, on one piece of the matrix at a time.
+Rows go through PyTorch's int4 kernel, which takes bf16, adds up in fp32 and returns bf16. An fp16 row goes in as two
+bf16 rows whose sum is exact. A dense bf16 GEMM would be faster for many rows, but is not accurate enough: a group's
+equal weights round alike, and their errors add up over an x whose mean is not 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.formats import affine
-from fusewright.moe import cpu_layout, layout
+from fusewright.moe import cpu_layout
 from fusewright.moe.gemm import reference
 from fusewright.moe.gemm.api import Call, LinearCall, Matrix, MlpCall
 from fusewright.moe.runs import Runs
 from fusewright.runtime import internals
 
 MAX_ELEMENTS = 2**31 - 1  # in each of the int4 kernel's operands, since its offsets have 32 bits
-MIN_DENSE_ROWS = 160  # for each expert
 
 
 def unsupported(call: Call) -> str | None:
@@ -114,34 +112,10 @@ class _Int4Product:
         return out
 
 
-class _DenseProduct:
-    """The same for many rows in bf16. Each weight is dequantised in fp32, and rounded once."""
-
-    def __init__(self, rows: int, columns: int) -> None:
-        self._rows, self._columns = rows, columns
-
-    def __call__(self, x: Tensor, matrix: Matrix, runs: Runs | None = None) -> Tensor:
-        codes, factors, bias = matrix
-        out = x.new_empty(x.shape[0] if runs is None else sum(runs.counts), self._rows)
-        each = [(0, x, out)] if runs is None else zip(runs.experts, runs.split(x), runs.split(out), strict=True)
-        for expert, rows, results in each:
-            for (_, some), _ in layout.chunks(1, self._rows, self._columns, 2 * codes.shape[3], x.device):
-                plain, own = cpu_layout.read(codes, factors, slice(expert, expert + 1), some)
-                results[:, some] = rows @ affine.decode(plain[0], *own[0].unbind(-1)).bfloat16().T
-        return out if bias is None else _biased(out, bias, runs)
-
-
 def _biased(out: Tensor, bias: Tensor, runs: Runs | None) -> Tensor:
     if runs is not None:
         bias = bias[[expert for expert, count in zip(runs.experts, runs.counts, strict=True) for _ in range(count)]]
     return out.float().add_(bias)
-
-
-def _choose(matrix: Matrix, rows: int, columns: int, pairs: int, dtype: torch.dtype) -> _Int4Product | _DenseProduct:
-    is_long = dtype == torch.bfloat16 and pairs >= MIN_DENSE_ROWS * matrix.codes.shape[0]
-    if is_long and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16"):
-        return _DenseProduct(rows, columns)
-    return _Int4Product(matrix, rows, columns, pairs)
 
 
 def _runs(ids: Tensor, expert_map: Tensor | None, experts: int) -> Runs:
@@ -151,7 +125,7 @@ def _runs(ids: Tensor, expert_map: Tensor | None, experts: int) -> Runs:
 def _build_linear(call: LinearCall) -> Callable[[LinearCall], Sequence[Tensor]]:
     columns, dtype, is_flat = call.columns, call.dtype, call.x.dim() == 2
     count = call.x.numel() // columns if call.expert_ids is None else call.expert_ids.numel()
-    product, shape = _choose(call.matrices[0], call.rows, columns, count, call.x.dtype), (*call.x.shape[:-1], call.rows)
+    product, shape = _Int4Product(call.matrices[0], call.rows, columns, count), (*call.x.shape[:-1], call.rows)
 
     def plain(call: LinearCall) -> Sequence[Tensor]:
         x = call.x.contiguous()
@@ -170,8 +144,8 @@ def _build_linear(call: LinearCall) -> Callable[[LinearCall], Sequence[Tensor]]:
 
 def _build_mlp(call: MlpCall) -> Callable[[MlpCall], Sequence[Tensor]]:
     (gate, up, down), pairs = call.matrices, call.expert_ids.numel()
-    times_gate, times_up = (_choose(matrix, call.inner, call.hidden, pairs, call.x.dtype) for matrix in (gate, up))
-    times_down = _choose(down, call.hidden, call.inner, pairs, torch.bfloat16)
+    times_gate, times_up = (_Int4Product(matrix, call.inner, call.hidden, pairs) for matrix in (gate, up))
+    times_down = _Int4Product(down, call.hidden, call.inner, pairs)
 
     def run(call: MlpCall) -> Sequence[Tensor]:
         x, (gate, up, down) = call.x, call.matrices
