@@ -82,8 +82,8 @@ class _Packed(nn.Module):
             held.codes.copy_(loaded.codes)  # a captured graph stays right
             held.factors.copy_(loaded.factors)
         else:  # on a CPU, only one of the two needs a correction; both tensors move, so that old slices stay whole
-            held.codes.set_(loaded.codes)
-            held.factors.set_(loaded.factors)
+            for old, new in (held.codes, loaded.codes), (held.factors, loaded.factors):
+                old.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
