@@ -14,7 +14,7 @@ from fusewright.harness.families.mla import decode_checks
 from fusewright.harness.families.mla.decode_benchmarks import Decode
 from fusewright.harness.inputs import BulkInputs, Inputs
 from fusewright.mla.decode.reference import attend
-from fusewright.runtime.target import SM_80, SM_90, has_triton
+from fusewright.runtime.target import GFX942, SM_80, SM_90, has_triton
 
 CPU = torch.device("cpu")
 CHECKS = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
@@ -37,7 +37,7 @@ def test_the_reference_backend_passes_every_check(device, name):
 
 
 def test_decode_configs_cover_every_storage_width_and_row_count():
-    for target, addressings in (SM_90, 4), (SM_80, 1):
+    for target, addressings in (SM_90, 4), (SM_80, 4), (GFX942, 1):
         decodes = [case.build for case in decode_checks.configs(target)]
         assert len({(d.storage, d.latent_dim, d.rope_dim, d.heads * d.tokens) for d in decodes}) == 5 * 4 * 3
         assert len(decodes) == 60 * addressings

@@ -79,17 +79,17 @@ def test_the_backends_to_try(gpu, operator, expected):
 
 @pytest.mark.skipif(not target.has_triton(), reason="needs Triton")
 def test_a_new_gpu_is_a_row_and_a_module(monkeypatch, tmp_path):
-    (tmp_path / "ampere.py").write_text(
+    (tmp_path / "novel.py").write_text(
         "def unsupported(call, target): return None if len(call.logits) > 1 else 'one row'\n"
         "def choose(call, target): return 'its config'\n"
         "def build(plan, call, config): pass\n"
     )
-    package, row = sys.modules["fusewright.moe.route"], backends.Backend("ampere", "sm_80", lambda gpu: gpu.arch == 80)
+    package, row = sys.modules["fusewright.moe.route"], backends.Backend("novel", "sm_80", lambda gpu: gpu.arch == 80)
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
     monkeypatch.setattr(backends, "TABLE", (row, *backends.TABLE))
     with dry_run.reading(lambda plan: None, target.SM_80), fusewright.trace() as calls:
         fusewright.moe.route(torch.zeros(2, 8), 2), fusewright.moe.route(torch.zeros(1, 8), 2)
-    assert [call.backend for call in calls] == ["ampere", "portable"] and calls[0].config == "its config"
+    assert [call.backend for call in calls] == ["novel", "portable"] and calls[0].config == "its config"
 
 
 def test_without_triton_only_the_reference_serves(monkeypatch):

@@ -82,11 +82,12 @@ def served(trial):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_failed_compile_warns_once_and_takes_the_portable_kernel(break_gluon, device, name):
+def test_a_failed_compile_warns_once_for_each_backend_and_takes_the_portable_kernel(break_gluon, device, name):
     with pytest.warns(RuntimeWarning, match=f"{name} cannot be built.*AttributeError: gluon has no") as caught:
         assert set(served(CASES[name](Inputs(device)))) == {"portable"}
-    assert sum("cannot be built" in str(each.message) for each in caught) == 1
-    assert len(backends._withdrawn) == 1  # the other operators keep theirs
+    tuned = 1 if name.startswith("trimul") else 2  # backends in Gluon
+    assert sum("cannot be built" in str(each.message) for each in caught) == len(backends._withdrawn) == tuned
+    assert len({package for package, _, _ in backends._withdrawn}) == 1  # the other operators keep theirs
 
 
 def killed_assembler():
@@ -132,7 +133,7 @@ def test_a_module_that_fails_to_import_counts_too(monkeypatch, device, tmp_path)
     monkeypatch.delitem(sys.modules, "fusewright.mla.decode.hopper", raising=False)
     backends.load.cache_clear()
     with pytest.warns(RuntimeWarning, match="AttributeError: .*renamed_since"):
-        assert served(CASES["mla.decode"](Inputs(device))) == ["portable"]
+        assert served(CASES["mla.decode"](Inputs(device))) == ["ampere" if device.type == "cuda" else "portable"]
 
 
 def test_a_backward_that_fails_half_way_has_overwritten_nothing(break_gluon, device):

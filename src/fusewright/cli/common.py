@@ -125,6 +125,7 @@ def prepare(
         if run_as is not None:
             if device.type != "cuda" or torch.version.hip or targets.interpreting() or not targets.has_triton():
                 raise ValueError("--as needs an NVIDIA GPU and Triton; `fusewright compile --target` needs no GPU")
+            checks.option("--as", run_as, ("sm_80", "sm_86", "sm_89"))
             os.environ["FUSEWRIGHT_RUN_AS"] = run_as  # worker processes read it too
         if interpret and device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported

@@ -22,7 +22,7 @@ from torch import Tensor
 from fusewright.runtime.sizes import ceil_div
 
 TILE, STEP, PAIRS = 16, 128, 16
-CHUNK = 2**24  # weights that are converted at a time, which bounds the memory that a conversion takes
+CHUNK = 2**23  # weights that are converted at a time, which bounds the memory that a conversion takes
 CPU_CHUNK = 2**19  # few enough for a CPU's caches
 
 

@@ -1,6 +1,7 @@
 """`models.load` and `models.generate` with a mesh."""
 
 import contextlib
+import gc
 import os
 import re
 from pathlib import Path
@@ -76,4 +77,4 @@ def generating(world):
     if result.graphed:
         with pytest.raises(BrokenPipeError) as held:  # whose traceback must not keep the graph from ending the group
             models.generate(model, prompts[0], on_token=mock.Mock(side_effect=[0, 0, 0, BrokenPipeError]), **options)
-        assert next(each for each in held.traceback if each.name == "generate").locals["advance"]._graph is None
+        assert held.traceback and not any(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects())
