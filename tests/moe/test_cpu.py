@@ -62,6 +62,14 @@ def test_small_weights_beside_an_outlier_stay_accurate(format, dtype):
         assert_close(served(moe.linear, rows, weight), rows.double() @ values.T)
 
 
+def test_8_bit_weights_far_below_their_scale_keep_their_value():
+    """Two zeros in bf16 would hold only 16 bits of 136 × scale + bias."""
+    scales, biases = torch.ones(64, 1), torch.linspace(0.01, 0.02, 64)[:, None]
+    x = torch.ones(1, 64, dtype=BF16)
+    weight, values = from_parts(torch.zeros(64, 64, dtype=torch.uint8), 1.01 * scales, biases, 8)
+    assert_close(served(moe.linear, x, weight), x.double() @ values.T)
+
+
 @pytest.mark.parametrize("kind", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("bits", affine.BITS)
 def test_inputs_whose_mean_is_not_zero(bits, kind):
@@ -171,7 +179,7 @@ def test_quantised_weights_take_no_more_memory_than_their_checkpoint(outlier):
 def test_each_format_takes_the_memory_that_the_docs_give(bits, kind):
     weight = moe.PackedWeight.quantize(torch.randn(2, 64, 256).to(kind), bits)
     held = sum(part.untyped_storage().nbytes() for part in vars(weight).values() if isinstance(part, torch.Tensor))
-    per_weight = (9.5 if bits > 4 else 4.5 if kind == BF16 else 5.5) + 0.5 * (kind == FP32)
+    per_weight = (9.5 if bits > 4 else 4.5 if kind == BF16 else 5.5) + 0.5 * (kind == FP32) + 0.5 * (bits == 8)
     assert cpu_layout.holds(weight.codes) and held == weight.nbytes == 2 * 64 * 256 * per_weight / 8
 
 

@@ -11,6 +11,7 @@ Wider codes double it: all the high nibbles come first and then the low ones, so
     0       the kernel's scale and zero
     1       for wide codes, those of the low nibbles; otherwise, in fp32, what rounding took from the zero
     2 on    the weight's own scale and bias, which take two slabs in fp32
+    last    for 8-bit codes, whose two zeros are large and cancel: in fp32, what rounding took from both
 
 If slab 0 is accurate alone, and gives back the weight's own factors bit for bit, it is the only one. That is usual for
 bf16 up to 4 bits.
@@ -126,6 +127,17 @@ def _only_slab(own: Tensor, bits: int) -> Tensor | None:
     return pairs if is_whole else None
 
 
+def _slabs(dtype: torch.dtype, bits: int) -> int:
+    """Where slab 0 is not the only one."""
+    return 2 + dtype.itemsize // 2 + (bits == 8)
+
+
+def correction_slab(codes: Tensor, factors: Tensor) -> int | None:
+    """The one that holds what rounding took from the zeros, if any does."""
+    bits, slabs = bits_of(codes), factors.shape[1]
+    return slabs - 1 if bits == 8 else 1 if bits <= 4 and slabs > 1 else None
+
+
 def _arrange_factors(own: Tensor, bits: int) -> Tensor:
     """[experts, groups, padded rows, 2] to `factors`."""
     experts, groups, rows, _ = own.shape
@@ -140,17 +152,18 @@ def _arrange_factors(own: Tensor, bits: int) -> Tensor:
     else:
         return factors
 
-    factors = own.new_empty(experts, 2 + own.itemsize // 2, groups, rows, 4 // own.itemsize)
+    factors = own.new_empty(experts, _slabs(own.dtype, bits), groups, rows, 4 // own.itemsize)
     first, second = factors.view(torch.bfloat16)[:, :2].unbind(1)
-    factors[:, 2:] = own.unflatten(3, (-1, factors.shape[4])).movedim(3, 1)
+    factors[:, 2 : 2 + own.itemsize // 2] = own.unflatten(3, (-1, factors.shape[4])).movedim(3, 1)
     for piece in pieces:
         scales, zeros, lost, smallest = _for_kernel(own[piece], bits)
         lost.masked_fill_(lost.abs() < MIN_CORRECTION * smallest.abs_(), 0)
         first[piece] = torch.stack([16 * scales if bits > 4 else scales, zeros], -1)
         if bits > 4:
             second[piece] = torch.stack([scales, lost.bfloat16()], -1)
-        else:
-            second.view(torch.float32)[piece] = lost[..., None]
+            lost = lost - lost.bfloat16()
+        if bits <= 4 or bits == 8:
+            factors.view(torch.float32)[:, 1 if bits <= 4 else -1][piece] = lost[..., None]
     return factors
 
 
@@ -174,7 +187,7 @@ def _plain_factors(factors: Tensor, bits: int, index: tuple[slice | Tensor, ...]
     """[experts, rows, groups, 2], at an index into [experts, groups, padded rows]."""
     if factors.shape[1] == 1:
         return _recovered(factors[:, 0][index], bits).transpose(1, 2)
-    return factors[:, 2:].movedim(1, 3)[index].flatten(3).transpose(1, 2)
+    return factors[:, 2 : 2 + factors.itemsize // 2].movedim(1, 3)[index].flatten(3).transpose(1, 2)
 
 
 def read(codes: Tensor, factors: Tensor, experts: slice, rows: slice) -> tuple[Tensor, Tensor]:
@@ -217,7 +230,7 @@ def check_storage(name: str, codes: Tensor, factors: Tensor, experts: int, rows:
     checks.shape(f"{name}.codes", codes, experts, blocks, columns * ceil_div(bits, 4), block // 2, *[1] * bits)
     checks.dtype(f"{name}.factors", factors, checks.FLOAT_DTYPES)
     is_only = factors.dim() > 1 and factors.shape[1] == 1 and factors.dtype == torch.bfloat16 and bits <= 4
-    slabs = 1 if is_only else 2 + factors.itemsize // 2
+    slabs = 1 if is_only else _slabs(factors.dtype, bits)
     checks.shape(f"{name}.factors", factors, experts, slabs, "groups", blocks * block, 4 // factors.itemsize)
     if not any(factors.shape[2] * size == columns for size in affine.GROUP_SIZES):
         raise ValueError(f"{name}.factors has {factors.shape[2]} groups; accepted: {columns} columns over a group size")

@@ -51,7 +51,8 @@ class _Int4Product:
         assert kernel is not None
         self._rows, self._group_size = rows, columns // groups
         self._is_wide, self._is_padded = depth > columns, padded > rows
-        self._is_corrected, self._is_bf16 = slabs > 1 and not self._is_wide, matrix.factors.dtype == torch.bfloat16
+        self._correction = cpu_layout.correction_slab(matrix.codes, matrix.factors)
+        self._is_bf16 = matrix.factors.dtype == torch.bfloat16
         self._is_contiguous = matrix.codes.is_contiguous() and matrix.factors.is_contiguous()
         self._codes = (padded, depth // 2), (depth // 2, 1)  # the shape and strides of one expert's
         self._factors = (depth // self._group_size, padded, 2), (2 * padded, 2, 1)
@@ -71,8 +72,8 @@ class _Int4Product:
         else:
             halves = torch.stack([high := x.bfloat16(), (x.float() - high).bfloat16()], 1)
             out = self._times(halves, codes, factors, runs).unflatten(0, (-1, 2)).sum(1, dtype=torch.float32)
-        if self._is_corrected:
-            out = self._corrected(out, x, factors, runs)
+        if self._correction is not None:
+            out = self._corrected(out, x, factors.view(torch.float32).select(1, self._correction).squeeze(3), runs)
         if self._is_padded:
             out = out[:, : self._rows].clone(memory_format=torch.contiguous_format)
         return out if bias is None else _biased(out, bias, runs)
@@ -97,10 +98,10 @@ class _Int4Product:
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _corrected(self, out: Tensor, x: Tensor, factors: Tensor, runs: Runs | None) -> Tensor:
+    def _corrected(self, out: Tensor, x: Tensor, lost: Tensor, runs: Runs | None) -> Tensor:
         """Adds each group's sum of x times what rounding took from its zero."""
         sums = x.float().view(x.shape[0], -1, self._group_size).sum(2)
-        out, lost = out.float(), factors.view(torch.float32).select(1, 1).squeeze(3)
+        out = out.float()
         if runs is None:
             return out.addmm_(sums, lost[0])
         if out.shape[0] == len(runs.experts):
