@@ -53,6 +53,10 @@ def invoke(*arguments):
 
 
 def run_fusewright(request, command, *arguments):
+    if "--as" in arguments:  # it needs a GPU, and lasts for the process; tests/cli runs it
+        place = arguments.index("--as")
+        assert command in ("check", "bench") and arguments[place + 1] in ("sm_80", "sm_86", "sm_89")
+        arguments = arguments[:place] + arguments[place + 2 :]
     if command in ("generate", "quantize"):
         briefly = ["--max-new-tokens", "2"] * (command == "generate")
         invoke(command, request.getfixturevalue("tiny_model"), *arguments[1:], "--device", "cpu", *briefly)

@@ -158,6 +158,7 @@ def no_launches():
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch("fusewright.runtime.operator._program_class", lambda: load))
+        stack.enter_context(mock.patch("fusewright.moe.cpu_layout.suits", return_value=False))  # weights as on a GPU
         for operator in OPERATORS.values():
             operator.forget_plans()
             stack.callback(operator.forget_plans)

@@ -128,6 +128,9 @@ def test_a_forced_backend_raises_also_after_a_fallback(break_gluon, device):
 
 def test_a_module_that_fails_to_import_counts_too(monkeypatch, device, tmp_path):
     (tmp_path / "hopper.py").write_text("import triton\n\ntriton.renamed_since\n")
+    if device.type == "cpu":  # which cannot run the next backend's Gluon either
+        (tmp_path / "ampere.py").write_text("import triton\n\ntriton.renamed_since\n")
+        monkeypatch.delitem(sys.modules, "fusewright.mla.decode.ampere", raising=False)
     package = sys.modules["fusewright.mla.decode"]
     monkeypatch.setattr(package, "__path__", [str(tmp_path), *package.__path__])
     monkeypatch.delitem(sys.modules, "fusewright.mla.decode.hopper", raising=False)

@@ -217,7 +217,7 @@ def generate(
     call = _Call(model, modules, ranks, rows, longest + max_new_tokens, cache, graph)
     with _inference(modules, device), contextlib.ExitStack() as ending:
         if session is not None:
-            call.kept, give_back = session._borrow()
+            call.kept, release = session._borrow()
         loop, logits = call.start() if session is None else call.start_in(session)
         ending.callback(loop.close)
         for chosen, peaks in loop.run(logits, sampling, max_new_tokens):
@@ -236,7 +236,7 @@ def generate(
             torch.cuda.current_stream().synchronize()  # queued steps still use the graph and the cache
         if call.kept is not None and not broken:
             ending.pop_all()
-            give_back(call.kept)
+            release(call.kept)
     if broken:
         cause = "an activation overflowed fp16, which bf16 may avoid, or " if model.dtype == torch.float16 else ""
         raise FloatingPointError(
