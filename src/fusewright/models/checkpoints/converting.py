@@ -1,6 +1,8 @@
 """From the pieces of a weight on disk to a dense or a packed tensor, a few rows at a time."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -24,7 +26,15 @@ class Packed(NamedTuple):
     packing: Packing
 
     def arranged(self) -> moe.PackedWeight:
+        if self.weight.is_cpu:
+            _trim_heap()
         return moe.PackedWeight.from_mlx(self.weight, self.scales, self.biases, bits=self.packing.bits)
+
+
+def _trim_heap() -> None:
+    """glibc would keep the pages of freed temporaries that lie between the weights, which can double the memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_finite(part: Tensor) -> bool:
