@@ -26,6 +26,7 @@ CASES = {  # the kernel, the count of SMs, and the call
     "small_m/experts": ("gemm_small_m", 8, Layer(MIXED, 9, 2, 2, 96, 32, FP16, "gelu", biased=True)),
     "gemv": ("gemv", 2, Product(Format(5, 32), tokens=1, rows=24, columns=4128, dtype=FP16, biased=True)),
     "down": ("gemv_down", 2, Layer((Format(2, 32),) * 3, 1, 3, 4, 64, 32, biased=True)),
+    "down/fp16": ("gemv_down", 2, Layer((Format(4, 32),) * 3, 1, 3, 4, 64, 32, FP16, keep_fp16=True)),
     "per_sm": ("gemv", 4, Layer((Format(4, 32),) * 3, 1, 2, 2, 64, 32, biased=True)),
     "per_sm/mxfp4": ("gemv", 4, Layer((MXFP4,) * 3, 1, 2, 2, 64, 32, FP16, "clamped_swiglu")),
     "per_sm/two_tiles": ("gemv_down", 4, Layer((Format(3, 32),) * 3, 1, 2, 2, 96, 32, biased=True)),

@@ -90,6 +90,16 @@ def test_fp16_survives_large_inner_values_and_a_late_weight(backend, make_layer)
     layer.assert_right(moe.experts(x, *layer.matrices, ids, weights), x, ids, weights)
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_keep_fp16_gives_fp16s_precision(backend, make_layer, tokens):
+    """With bf16 between the kernels, the error is about 3e-3. The CPU's kernel has no other precision."""
+    layer = make_layer(experts=2)
+    x, ids, weights = layer.batch(tokens, 2, torch.float16)
+    out = moe.Experts(*layer.matrices, keep_fp16=True)(x, ids, weights)
+    limit = accuracy.CHAIN if backend == "cpu" else 2 * torch.finfo(torch.float16).eps
+    assert accuracy.relative_error(out, layer.exact(x, ids, weights)).max() <= limit
+
+
 def test_views_give_the_bits_of_their_copies(backend, make_layer):
     layer = make_layer(experts=1, hidden=64)
     x, ids, weights = layer.batch(3)

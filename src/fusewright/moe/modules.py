@@ -158,14 +158,17 @@ class IndexedLinear(_Packed):
 class Experts(nn.Module):
     """`moe.experts`, with its matrices in `gate_proj`, `up_proj` and `down_proj`. MLX calls it SwitchGLU."""
 
+    keep_fp16 = False
+
     def __init__(
         self, gate: PackedWeight, up: PackedWeight, down: PackedWeight, *, activation: str = "silu",
         gate_bias: Tensor | None = None, up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+        keep_fp16: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
         checks.option("activation", activation, reference.ACTIVATIONS)
         check_mlp_weights(gate, up, down)
-        self.activation = activation
+        self.activation, self.keep_fp16 = activation, keep_fp16
         up = copy.deepcopy(up) if up is gate else up  # or loading would write both to one place
         self.gate_proj, self.up_proj = IndexedLinear(gate, gate_bias), IndexedLinear(up, up_bias)
         self.down_proj = IndexedLinear(down, down_bias)
@@ -179,4 +182,5 @@ class Experts(nn.Module):
         return api.experts(
             x, gate.packed, up.packed, down.packed, expert_ids, weights, activation=self.activation,
             gate_bias=gate._quick_bias(), up_bias=up._quick_bias(), down_bias=down._quick_bias(), expert_map=expert_map,
+            keep_fp16=self.keep_fp16,
         )  # fmt: skip

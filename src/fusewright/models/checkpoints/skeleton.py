@@ -177,7 +177,7 @@ class Skeleton:
             if all(isinstance(table, moe.IndexedLinear) for table in tables):
                 fused = moe.Experts(
                     gate.packed, up.packed, down.packed, activation=unfused.activation, gate_bias=gate.bias,
-                    up_bias=up.bias, down_bias=down.bias,
+                    up_bias=up.bias, down_bias=down.bias, keep_fp16=True,
                 )  # fmt: skip
                 self.model.set_submodule(path, fused)
 

@@ -68,6 +68,7 @@ class MlpCall(NamedTuple):
     hidden: int
     inner: int
     activation: str
+    keep_fp16: bool
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -81,9 +82,9 @@ class MlpCall(NamedTuple):
 Call = LinearCall | MlpCall
 
 
-def inner_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Of what passes between kernels. fp16 would overflow where the final result need not."""
-    return torch.float32 if dtype == torch.float32 else torch.bfloat16
+def inner_dtype(dtype: torch.dtype, keep_fp16: bool = False) -> torch.dtype:
+    """Of what passes between kernels. fp16 is more precise, but may overflow where the final result need not."""
+    return torch.bfloat16 if dtype == torch.float16 and not keep_fp16 else dtype
 
 
 def _check_matrix(name: str, bias_name: str, x: Tensor, matrix: Matrix, *shape: int) -> None:
@@ -304,7 +305,7 @@ def indexed_linear(
 def _call_mlp(
     x: Tensor, gate: PackedWeight, up: PackedWeight, down: PackedWeight, ids: Tensor, weights: Tensor | None,
     activation: str, gate_bias: Tensor | None, up_bias: Tensor | None, down_bias: Tensor | None,
-    expert_map: Tensor | None,
+    expert_map: Tensor | None, keep_fp16: bool,
 ) -> Tensor:  # fmt: skip
     if not isinstance(x, Tensor) or expert_map is not None:
         checks.tensors(x=x)
@@ -315,26 +316,28 @@ def _call_mlp(
         _check_frozen(gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias)
     return _mlp(MlpCall(  # keywords would double the time that this takes
         autocast.cast(x), ids, weights, expert_map, gate.codes, gate.factors, gate_bias, up.codes, up.factors, up_bias,
-        down.codes, down.factors, down_bias, gate.shape[2], gate.shape[1], activation,
+        down.codes, down.factors, down_bias, gate.shape[2], gate.shape[1], activation, bool(keep_fp16),
     ))[0]  # fmt: skip
 
 
 def indexed_mlp(
     x: Tensor, gate: PackedWeight, up: PackedWeight, down: PackedWeight, expert_ids: Tensor,
     *, activation: str = "silu", gate_bias: Tensor | None = None, up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None, expert_map: Tensor | None = None,
+    down_bias: Tensor | None = None, expert_map: Tensor | None = None, keep_fp16: bool = False,
 ) -> Tensor:  # fmt: skip
     """down(activation(gate(x)) * up(x)) for each row of x [P, H], by expert `expert_ids[p]`. Returns [P, H].
 
     An id outside the table gives a row of zeros. The other arguments are as in `experts`.
     """
-    return _call_mlp(x, gate, up, down, expert_ids, None, activation, gate_bias, up_bias, down_bias, expert_map)
+    return _call_mlp(
+        x, gate, up, down, expert_ids, None, activation, gate_bias, up_bias, down_bias, expert_map, keep_fp16
+    )
 
 
 def experts(
     x: Tensor, gate: PackedWeight, up: PackedWeight, down: PackedWeight, expert_ids: Tensor, weights: Tensor,
     *, activation: str = "silu", gate_bias: Tensor | None = None, up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None, expert_map: Tensor | None = None,
+    down_bias: Tensor | None = None, expert_map: Tensor | None = None, keep_fp16: bool = False,
 ) -> Tensor:  # fmt: skip
     """For each token, the weighted sum of its experts' down(activation(gate(x)) * up(x)).
 
@@ -349,10 +352,14 @@ def experts(
         down_bias: [E, H].
         expert_map: int32 or int64 [ids]. Id i then means expert `expert_map[i]` of the table, or none if that is -1.
             An entry past the table raises on the CPU, and gives NaN for the tokens that use it on a GPU.
+        keep_fp16: with fp16 x, the values between kernels are fp16 and not bf16. That is more precise, but an inner
+            value or an expert's output beyond fp16's range then overflows.
 
     Returns:
         [T, H].
     """
     if not isinstance(weights, Tensor):
         checks.tensors(weights=weights)
-    return _call_mlp(x, gate, up, down, expert_ids, weights, activation, gate_bias, up_bias, down_bias, expert_map)
+    return _call_mlp(
+        x, gate, up, down, expert_ids, weights, activation, gate_bias, up_bias, down_bias, expert_map, keep_fp16
+    )

@@ -60,10 +60,11 @@ def describe(call: Call) -> tuple[Routing, tuple[Gemm, ...]]:
     packings = tuple(
         Packing(codes.shape[3], layout.STEP // factors.shape[4], factors.dtype) for codes, factors, _ in call.matrices
     )
-    fanout, between = max(top_k, 1), inner_dtype(x.dtype)
+    fanout = max(top_k, 1)
     if isinstance(call, LinearCall):
         only = Gemm(call.rows, call.columns, packings, None, fanout, x.dtype, call.dtype, call.transposed)
         return routing, (only,)
+    between = inner_dtype(x.dtype, call.keep_fp16)
     gate_up = Gemm(call.inner, call.hidden, packings[:2], call.activation, fanout, x.dtype, between)
     down = Gemm(call.hidden, call.inner, packings[2:], None, 1, between, between if reduced else x.dtype)
     return routing, (gate_up, down)

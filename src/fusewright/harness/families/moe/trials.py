@@ -137,6 +137,7 @@ class Layer:
     backward: bool = False
     layout: str = "contiguous"  # of x
     skewed: bool = False
+    keep_fp16: bool = False
 
     def __call__(self, inputs: Inputs) -> Trial:
         shapes = (self.inner, self.hidden), (self.inner, self.hidden), (self.hidden, self.inner)
@@ -152,7 +153,7 @@ class Layer:
         ids, expert_map = _ids(inputs, self.experts, self.mapped, self.skewed, self.tokens, *choices)
         upstream = inputs.normal(self.tokens, self.hidden, dtype=self.dtype) if self.backward else None
         options: dict[str, Any] = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
-        options |= dict(activation=self.activation, expert_map=expert_map)
+        options |= dict(activation=self.activation, expert_map=expert_map, keep_fp16=self.keep_fp16)
 
         def ours(x: Tensor, *weights: Tensor) -> Tensor:
             function: Any = moe.experts if weights else moe.indexed_mlp
