@@ -124,6 +124,7 @@ class _Fitter:
         return torch.stack([high - low, low])
 
 
+@torch.inference_mode()  # a tenth of the time would go in autograd's bookkeeping
 def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """[..., columns] to uint8 codes [..., columns], and scales and biases [..., groups] in the values' dtype.
 

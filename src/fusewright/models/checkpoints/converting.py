@@ -14,7 +14,7 @@ from fusewright.formats import affine
 from fusewright.models.checkpoints.shards import Stored
 from fusewright.models.checkpoints.sources import Packing, Piece, Source
 
-CPU_RUN, GPU_RUN = 2**18, 2**24  # weights at a time: few enough for a CPU's cache, or enough to keep a GPU busy
+CPU_RUN, GPU_RUN = 2**19, 2**24  # weights at a time: few enough for a CPU's cache, or enough to keep a GPU busy
 
 
 class Packed(NamedTuple):
