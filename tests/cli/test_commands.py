@@ -151,6 +151,7 @@ def test_results_and_digests_say_which_instructions_ran(tmp_path):
         (["check", "--backend", "nonsense"], "accepted: 'hopper'"),
         (["check", "--as", "sm_75"], "--as"),
         (["compile", "--target", "sm_75"], "accepted: sm_80 or later"),
+        (["compile", "rope", "--target", "sm_99"], "cannot compile for sm_99"),
         (["check", "--against", "absent.json"], "absent.json"),
         (["check", "--record", "other.json"], "not a file of digests"),
         (["bench", "-k", "nonsense"], "no case matches"),

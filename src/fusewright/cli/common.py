@@ -30,7 +30,7 @@ Patterns = Annotated[
 ]
 ListOnly = Annotated[bool, typer.Option("--list", help="Print the names of the cases, and run nothing.")]
 RunAs = Annotated[
-    str | None, typer.Option("--as", help="Run an older GPU's instructions on this one: sm_80, sm_86 or sm_89.")
+    str | None, typer.Option("--as", help=f"Run an older GPU's instructions on this one: {', '.join(targets.RUN_AS)}.")
 ]
 Workers = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Worker processes. Default: one a core.")]
 
@@ -125,7 +125,7 @@ def prepare(
         if run_as is not None:
             if device.type != "cuda" or torch.version.hip or targets.interpreting() or not targets.has_triton():
                 raise ValueError("--as needs an NVIDIA GPU and Triton; `fusewright compile --target` needs no GPU")
-            checks.option("--as", run_as, ("sm_80", "sm_86", "sm_89"))
+            checks.option("--as", run_as, targets.RUN_AS)
             os.environ["FUSEWRIGHT_RUN_AS"] = run_as  # worker processes read it too
         if interpret and device.type == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported

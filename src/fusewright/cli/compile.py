@@ -7,6 +7,7 @@ import typer
 
 from fusewright.cli import common
 from fusewright.harness import cases, checking, compiling
+from fusewright.harness.families import FAMILIES
 from fusewright.harness.tables import Table
 from fusewright.runtime import target as targets
 
@@ -51,6 +52,10 @@ def compile_kernels(
         selection = cases.matching(every_job, patterns or [], lambda pair: pair[1].case.name)
     if list_only:
         common.list_and_exit((owner, job.case) for owner, job in selection)
+
+    with common.user_errors():
+        for name in set(target_names or ()) - set(targets.KNOWN):
+            compiling.require_target(compiling.Job(FAMILIES["rope"].checks[0], targets.named(name)))
 
     jobs = [job for _, job in selection]
     builds = list(common.progress(compiling.compile_all(jobs, workers), "Compiling", len(jobs)))

@@ -71,6 +71,21 @@ def _compile(job: Job) -> Build:
     return Build(kernels, judge(kernels, job.target, triton.__version__))
 
 
+def _compile_silently(job: Job) -> Build:
+    """For a target that it lacks, the compiler prints whole kernels, partly from C++."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    return _compile(job)
+
+
+def require_target(simple: Job) -> None:
+    """Raises if Triton cannot compile even this job's plain kernel, and so does not know its target."""
+    (build,) = pool.spread(_compile_silently, [simple], 1, MAX_SECONDS)
+    if problem := build if isinstance(build, str) else build.problem:
+        raise ValueError(f"the installed Triton cannot compile for {simple.target}: {problem.splitlines()[0]}")
+
+
 def _compile_each(jobs: Sequence[Job]) -> list[Build]:
     return [_compile(job) for job in jobs]
 

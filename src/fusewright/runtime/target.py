@@ -47,6 +47,7 @@ SM_120 = Target("cuda", 120, 170, 101_376, 96 * 2**20)  # RTX 5090
 GFX942 = Target("hip", "gfx942", 304, 65_536)  # MI300X
 GFX950 = Target("hip", "gfx950", 256, 163_840)  # MI355X
 KNOWN = {str(each): each for each in (SM_90, SM_80, SM_86, SM_89, SM_100, SM_120, GFX942, GFX950)}
+RUN_AS = {str(each): each for each in (SM_80, SM_86, SM_89)}  # whose instructions a later GPU can run
 MIN_ARCH = 80  # older NVIDIA GPUs have no bf16 and no cp.async
 INTERPRETER = Target("interpreter", "interpreter", 8, 232_448)
 
@@ -108,7 +109,7 @@ def _gpu_target(device: int) -> Target:
 
 def posing_as(own: Target, name: str) -> Target:
     """An older GPU's instructions and shared memory, on this one's SMs and L2."""
-    older = {str(each): each for each in (SM_80, SM_86, SM_89) if int(each.arch) <= int(own.arch)}
+    older = {known: each for known, each in RUN_AS.items() if int(each.arch) <= int(own.arch)}
     if name not in older:
         accepted = ", ".join(older) or "none"
         raise ValueError(f"the GPU to run as (--as, FUSEWRIGHT_RUN_AS) is {name!r}; accepted on {own}: {accepted}")
