@@ -26,7 +26,7 @@ def facts(checkpoint, commands):
     vllm.plugins.load_general_plugins()
     modules = sorted(set(sys.modules) - before)
 
-    from fusewright.vllm import versions
+    from fusewright.vllm import register, versions
 
     versions.installed.cache_clear()
     with mock.patch.object(versions.metadata, "version", return_value="0.99.1"):
@@ -34,8 +34,13 @@ def facts(checkpoint, commands):
             message = str(vllm.transformers_utils.config.get_config(checkpoint, trust_remote_code=False))
         except RuntimeError as error:
             message = str(error)
+        # A release that has dropped something that the plugin needs to start.
+        with mock.patch.dict(vars(vllm.transformers_utils.config)), mock.patch("logging.Logger.warning") as warn:
+            del vllm.transformers_utils.config._CONFIG_FORMAT_TO_CONFIG_PARSER
+            register()
     versions.installed.cache_clear()
-    return dict(modules=modules, message=message, refused=list(refusal(commands)))
+    warnings = [call.args[0] for call in warn.mock_calls]
+    return dict(modules=modules, message=message, warnings=warnings, refused=list(refusal(commands)))
 
 
 if __name__ == "__main__":

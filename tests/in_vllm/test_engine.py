@@ -1,6 +1,7 @@
 """vLLM's real engine with the plugin, against `models.load`. One process runs every job, and each test reads one."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from fusewright.models import architectures
 EXACT = "float16" if ON_GPU else "float32"
 MIXED = dict(q_proj=2, k_proj=5, v_proj=16, o_proj=3, gate_proj=6, embed_tokens=8, lm_head=3)
 UNIT_SCALING = dict(beta=0.0, original_max_position_embeddings=8)  # only vLLM's own MLA block can apply one
+OTHER_ROUTING = dict(norm_topk_prob=False, routed_scaling_factor=7.0)
 SPECULATION = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=2, prompt_lookup_min=1)
 # An engine takes a second to start on a CPU, and most of a minute on a GPU, where it compiles.
 TYPES = ("qwen3_moe", "deepseek_v3") if ON_GPU else tuple(architectures.registry())
@@ -41,6 +43,8 @@ def other_jobs(root):
     latent, dense = root / "deepseek_v3/mlx", named("granitemoe", "GraniteMoeForCausalLM")
     old = edit_config(write_quantised(root / "old", "qwen3"), lambda settings: settings.pop("quantization_config"))
     options = dict(bits=3, group_size=32, widths=dict(down_proj=8))
+    plain = root / "qwen3/mlx"
+    draft = dict(method="draft_model", model=str(plain), num_speculative_tokens=2)
     return dict(
         mixed=job(write_quantised(root / "mixed", "glm4_moe", dict(widths=MIXED)), EXACT),
         dense_table=job(write_quantised(root / "table", "gpt_oss", dict(widths=dict(up_proj=16))), EXACT),
@@ -48,17 +52,21 @@ def other_jobs(root):
         mlx_lm=job(by_mlx_lm(root / "mlx_lm"), EXACT),
         quantised_at_load=job(dense, EXACT, quantization="fusewright"),
         with_options=job(dense, EXACT, quantization="fusewright", model_loader_extra_config=options),
-        named_backend=job(root / "qwen3/mlx", EXACT, attention_backend="TRITON_ATTN"),
+        named_backend=job(plain, EXACT, attention_backend="TRITON_ATTN"),
         unfused_latent=job(latent, "float16", hf_overrides=dict(llama_4_scaling=UNIT_SCALING)),
         fp8=job(latent, "float16", kv_cache_dtype="fp8", max_num_batched_tokens=128),
         fp8_ds_mla=job(latent, "bfloat16", kv_cache_dtype="fp8_ds_mla", max_num_batched_tokens=128),
         mxfp4=job(latent, "bfloat16", kv_cache_dtype="fusewright_mxfp4", max_num_batched_tokens=128),
         mxfp4_in_chunks=job(latent, "bfloat16", kv_cache_dtype="fusewright_mxfp4"),
+        overridden=job(root / "glm4_moe/mlx", EXACT, hf_overrides=OTHER_ROUTING),
+        drafted=job(plain, "float16", speculative_config=draft),
+        mxfp4_without_mla=job(plain, "float16", kv_cache_dtype="fusewright_mxfp4"),
+        pooling=job(plain, EXACT, runner="pooling", convert="embed"),
         requantised=job(latent, "float16", model_loader_extra_config=dict(bits=8)),
         wrong_option=job(dense, EXACT, quantization="fusewright", model_loader_extra_config=dict(bitz=8)),
         lost_bias=job(write_quantised(root / "bias", "minicpm3", attention_bias=True), EXACT),
         other_rope=job(write_quantised(root / "rope", "deepseek_v3", rope_interleave=False), "float16"),
-        other_format=job(root / "qwen3/mlx", EXACT, load_format="dummy"),
+        other_format=job(plain, EXACT, load_format="dummy"),
         stock=job(named("qwen3", "Qwen3ForCausalLM"), EXACT),
     )
 
@@ -134,6 +142,20 @@ def test_quantising_at_load(ran):
 
 
 @on_a_cpu
+def test_overrides_of_the_config_reach_the_router(ran, tmp_path):
+    job, result = ran("overridden")
+    edited = shutil.copytree(job["engine"]["model"], tmp_path / "edited")
+    edit_config(edited, lambda settings: settings.update(OTHER_ROUTING))
+    assert engines.errors(job | dict(engine=dict(model=edited)), result).max() < LIMITS[EXACT]
+    assert engines.errors(job, result).max() > 10 * LIMITS[EXACT]
+
+
+@on_a_cpu
+def test_a_quantised_draft_model(ran):
+    assert 3 in check(ran, "drafted")["query_tokens"]
+
+
+@on_a_cpu
 def test_a_backend_that_the_user_names_is_kept(ran):
     assert not {"attention.decode", "attention.append"} & set(check(ran, "named_backend")["operators"])
 
@@ -165,6 +187,8 @@ def test_a_prompt_continues_from_a_cache_in_mxfp4(ran):
         ("wrong_option", "bitz"),
         ("lost_bias", "q_a_proj.bias, and vLLM's model has no bias there"),
         ("other_rope", "rope_interleave is False"),
+        ("mxfp4_without_mla", "fusewright_mxfp4 needs fusewright's MLA backend"),
+        ("pooling", "accepted for --runner: generate"),
         ("other_format", "accepted for --load-format: auto"),
     ],
 )

@@ -40,5 +40,9 @@ def test_another_release_gets_one_clear_message(facts):
     assert "in vLLM 0.99.1; accepted: vLLM 0.26 or 0.36" in facts["message"]
 
 
+def test_a_release_in_which_the_plugin_cannot_start_still_runs_and_says_so(facts):
+    assert facts["warnings"].count(facts["message"]) == 1
+
+
 def test_vllm_takes_the_commands_in_the_docs(facts):
     assert facts["refused"] == [WRONG]

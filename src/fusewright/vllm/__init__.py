@@ -13,11 +13,20 @@
 | `versions.py` | All that differs between vLLM's releases |
 """
 
+import logging
+
 __all__: list[str] = []
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point."""
-    from fusewright.vllm import config
+    """The `vllm.general_plugins` entry point. An error here would stop vLLM for every model."""
+    from fusewright.vllm import versions
 
-    config.register()
+    try:
+        from fusewright.vllm import config
+
+        config.register()
+    except Exception:
+        if not (message := versions.refusal()):
+            raise
+        logging.getLogger(f"vllm.{__name__}").warning(message)  # this release lacks what recognises our checkpoints

@@ -81,7 +81,7 @@ def fill(layer: Any, read: Callable[[Sequence[int]], Tables]) -> None:
         layer.quant_method.experts = layers.UnfusedExperts(gate, up, down, activation).requires_grad_(False)
     else:
         named: dict[str, Any] = dict(zip(Tables._fields, (*weights, *biases), strict=True))
-        layer.quant_method.experts = functools.partial(moe.experts, **named, activation=activation)
+        layer.quant_method.experts = functools.partial(moe.experts, **named, activation=activation, keep_fp16=True)
 
 
 def take_over_routing(runner: Any, rule: Mapping[str, Any] | None) -> Callable[[Tensor], Any] | None:

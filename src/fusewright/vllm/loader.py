@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 
 import fusewright
-from fusewright.vllm import config, experts, grouped, latent, linear, placing, warming
+from fusewright.vllm import caches, config, experts, grouped, latent, linear, placing, warming
 from fusewright.vllm.fusing import grouped as fused_grouped
 from fusewright.vllm.fusing import latent as fused_latent
 from fusewright.vllm.fusing import norms, operators, routers
@@ -35,6 +35,24 @@ def _may_take_attention(vllm_config: Any) -> bool:
         and parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1
         and not getattr(speculation, "enable_adaptive_verification", False)
     )
+
+
+def _check(vllm_config: Any, model_config: Any, mla_backend: Any) -> None:
+    if model_config.is_multimodal_model:
+        raise ValueError(
+            f"{model_config.model} is multimodal, and fusewright quantises only text models as they load;"
+            " write its text model with `fusewright quantize`, and serve that"
+        )
+    if model_config.runner_type == "pooling":
+        raise ValueError(
+            f"vLLM would run {model_config.model} for embeddings or scores, and fusewright serves only generation;"
+            " accepted for --runner: generate"
+        )
+    if vllm_config.cache_config.cache_dtype == caches.MXFP4 and mla_backend is None:
+        raise ValueError(
+            f"--kv-cache-dtype {caches.MXFP4} needs fusewright's MLA backend, and so an MLA model in float16 or"
+            " bfloat16, with no --attention-backend and no context parallelism"
+        )
 
 
 @contextlib.contextmanager
@@ -99,18 +117,14 @@ class Loader(BaseModelLoader):
         """Opening the checkpoint does."""
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        if model_config.is_multimodal_model:
-            raise ValueError(
-                f"{model_config.model} is multimodal, and fusewright quantises only text models as they load;"
-                " write its text model with `fusewright quantize`, and serve that"
-            )
+        backend = latent.select(vllm_config, model_config) if _may_take_attention(vllm_config) else None
+        _check(vllm_config, model_config, backend)
         self._device = torch.device(self.load_config.device or vllm_config.device_config.device)
         self._source = self.open(model_config, self._device)
         self._source.complete(model_config.hf_config)
-        backend = latent.select(vllm_config, model_config) if _may_take_attention(vllm_config) else None
         with _selecting(vllm_config.attention_config, backend):
             model = super().load_model(vllm_config, model_config, prefix)
-        routing = self._source.routing
+        routing = self._source.routing(model_config.hf_config)
         del self._source
         _put_kernels_in(model, vllm_config, routing, torch.empty(0, dtype=model_config.dtype, device=self._device))
         return model

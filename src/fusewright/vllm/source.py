@@ -1,5 +1,6 @@
 """A checkpoint as the loader reads it: its weights by name, and its experts by layer."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,22 +16,14 @@ from fusewright.vllm.config import is_mlx
 from fusewright.vllm.experts import Tables
 from fusewright.vllm.placing import Weight
 
-OPTIONS: dict[str, Any] = dict(
-    bits=4, group_size=64, widths=None
-)  # of --model-loader-extra-config, with their defaults
+OPTIONS: dict[str, Any] = dict(bits=4, group_size=64, widths=None)  # of --model-loader-extra-config, with defaults
 TABLE = re.compile(r".*\.layers\.(\d+)\..*\.(gate|up|down)_proj\.(weight|bias)")
 
 
 class Source:
-    """
-    Attributes:
-        routing: the options of `moe.route`, or None if the model has no experts or a router of another kind.
-    """
-
     def __init__(self, checkpoint: reading.Checkpoint) -> None:
-        weights, kind = published.weights(checkpoint), checkpoint.architecture.experts
+        weights, self._kind = published.weights(checkpoint), checkpoint.architecture.experts
         self._config, self._fixed = checkpoint.config, checkpoint.architecture.fixed
-        self.routing = kind.routing(checkpoint.config) if kind is not None and kind.routing is not None else None
         self.weights = [Weight(each.name, each.shape, each.read) for each in weights if each.slot.experts is None]
         self._tables: dict[int, dict[str, published.Published]] = {}
         for each in weights:
@@ -65,6 +58,17 @@ class Source:
         if (beta := self._config.rope_parameters.get("llama_4_scaling_beta")) is not None:
             length = self._config.rope_parameters["original_max_position_embeddings"]
             config.llama_4_scaling = dict(beta=beta, original_max_position_embeddings=length)
+
+    def routing(self, config: Any) -> dict[str, Any] | None:
+        """The options of `moe.route`, or None if the model has no experts or a router of another kind.
+
+        vLLM's `config` goes before the checkpoint's, since `--hf-overrides` may have changed it.
+        """
+        if self._kind is None or self._kind.routing is None:
+            return None
+        merged = copy.copy(self._config)
+        vars(merged).update(vars(config))
+        return self._kind.routing(merged)
 
     def experts(self, layer: int, ids: Sequence[int]) -> Tables:
         if layer not in self._tables:

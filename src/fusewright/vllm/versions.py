@@ -18,14 +18,20 @@ def installed() -> tuple[int, ...]:
     return tuple(int(part) for part in metadata.version("vllm").split(".")[:2])
 
 
-def check() -> None:
+def refusal() -> str | None:
     """The plugin subclasses vLLM's internals, which change in every release, so only tested ones will do."""
-    if installed() not in (OLDEST, NEWEST):
-        oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
-        raise RuntimeError(
-            f"fusewright cannot serve this checkpoint in vLLM {metadata.version('vllm')}; accepted: vLLM {oldest} or"
-            f" {newest}. Run `pip install 'vllm=={newest}.*'`"
-        )
+    if installed() in (OLDEST, NEWEST):
+        return None
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
+    return (
+        f"fusewright cannot serve checkpoints in vLLM {metadata.version('vllm')}; accepted: vLLM {oldest} or {newest}."
+        f" Run `pip install 'vllm=={newest}.*'`"
+    )
+
+
+def check() -> None:
+    if message := refusal():
+        raise RuntimeError(message)
 
 
 def complete_yarn(config: Any) -> None:
