@@ -204,19 +204,6 @@ def test_the_older_key_for_the_type_of_a_rope_is_honoured(original, edited, logi
     assert torch.equal(logits(exact(folder)), logits(exact(original("gemma3_text"))))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "name", "value"),
-    [
-        ("mistral", "sliding_window", 4),
-        ("qwen3_moe", "rope_scaling", dict(type="linear", factor=2.0)),
-        ("llama", "hidden_act", "gelu"),
-    ],
-)
-def test_saving_warns_of_what_mlx_lm_would_ignore(model_type, name, value, original, edited, tmp_path):
-    with pytest.warns(UserWarning, match=f"mlx-lm ignores {name}="):
-        models.quantize(edited(original(model_type), **{name: value}), tmp_path / "packed")
-
-
 @pytest.mark.parametrize("model_type", ["minimax_m2", "granitemoe", "gpt_oss", "glm4_moe_lite", "qwen3_next"])
 def test_weights_under_their_published_names(model_type, original, distance, tmp_path):
     from safetensors.torch import load_file

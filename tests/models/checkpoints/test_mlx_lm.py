@@ -1,6 +1,7 @@
 """Against mlx-lm: we run what it converts, and it runs what we save."""
 
 import json
+import warnings
 import zlib
 
 import pytest
@@ -116,6 +117,90 @@ def test_mlx_lm_runs_a_model_whose_config_transformers_5_wrote(model_type, make_
     assert "rope_parameters" in json.loads((tmp_path / "new/config.json").read_text())
     loaded = agree(models.quantize(tmp_path / "new", tmp_path / "out"))
     assert loaded.config.rope_parameters.get("full_attention", loaded.config.rope_parameters)["rope_theta"] == 500
+
+
+YARN = dict(rope_type="yarn", factor=6.0, original_max_position_embeddings=40)
+LONG_ROPE = dict(rope_type="longrope", original_max_position_embeddings=80)
+LONG_ROPE |= dict.fromkeys(("short_factor", "long_factor"), [2.0] * 32)
+LINEAR, PLAIN = dict(rope_type="linear", factor=4.0), dict(rope_type="default")
+IRREGULAR = ["sliding_attention", "full_attention", "full_attention"]
+GEMMA_ROPES = dict(full_attention=LINEAR | dict(rope_theta=500.0), sliding_attention=LINEAR | dict(rope_theta=50.0))
+
+
+@pytest.fixture
+def save_with(make_checkpoint, logits, distance, tmp_path):
+    """Saves a model with these settings into `tmp_path`, which must be transformers' model here. Gives its logits."""
+
+    def save(model_type, changes):
+        stock = make_checkpoint(tmp_path / "source", model_type, **changes)
+        stock = type(stock).from_pretrained(tmp_path / "source", config=stock.config, dtype=torch.float32)
+        ours = logits(models.load(models.quantize(tmp_path / "source", tmp_path, bits=16), dtype=torch.float32))
+        assert distance(ours, logits(stock)) < EXACT
+        return ours
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "name"),
+    [
+        ("deepseek_v2", dict(rope_scaling=LINEAR), "rope_type"),
+        ("minicpm3", dict(rope_scaling=LINEAR), "rope_type"),
+        ("qwen3_moe", dict(rope_scaling=LINEAR), "rope_scaling"),
+        ("deepseek_v3", dict(num_experts_per_tok=1), "norm_topk_prob"),
+        ("glm4_moe_lite", dict(rms_norm_eps=0.02), "latent_norm_eps"),
+        ("gemma3_text", dict(layer_types=IRREGULAR, num_hidden_layers=3), "layer_types"),
+        ("gemma3_text", dict(rope_scaling=None, rope_parameters=GEMMA_ROPES), "rope_type"),
+        ("llama", dict(rope_scaling=YARN | dict(mscale=0.5)), "attention_factor"),
+        ("llama", dict(rope_scaling=YARN | dict(attention_factor=1.5)), "attention_factor"),
+        ("llama", dict(rope_scaling=LONG_ROPE | dict(factor=9.0)), "attention_factor"),
+        ("llama", dict(hidden_act="gelu"), "hidden_act"),
+    ],
+)
+def test_mlx_lm_refuses_a_save_that_it_would_run_wrongly(
+    model_type, changes, name, save_with, mlx_logits, distance, tmp_path
+):
+    with pytest.warns(UserWarning, match=f"mlx-lm ignores {name}=.*refuse"):
+        ours = save_with(model_type, changes)
+    with pytest.raises(ValueError, match=f"mlx-lm ignores this model's {name}"):
+        mlx_logits(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | dict(model_file=None)))
+    assert distance(ours, mlx_logits(tmp_path)) > 100 * EXACT
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "name"),
+    [
+        ("mistral", dict(sliding_window=4), "sliding_window"),
+        ("gpt_oss", dict(rope_scaling=YARN | dict(truncate=False)), "truncate"),
+        ("llama", dict(rope_scaling=LONG_ROPE | dict(short_factor=[1.0] * 32)), "short_factor"),
+    ],
+)
+def test_mlx_lm_runs_a_published_form_as_it_runs_the_original(
+    model_type, changes, name, save_with, mlx_logits, distance, tmp_path
+):
+    with pytest.warns(UserWarning, match=f"mlx-lm ignores {name}=.*differ"):
+        ours = save_with(model_type, changes)
+    assert distance(ours, theirs := mlx_logits(tmp_path)) > 10 * EXACT
+    if model_type != "gpt_oss":  # whose dense experts mlx-lm does not read
+        assert distance(theirs, mlx_logits(tmp_path / "source")) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("deepseek_v2", dict(rope_scaling=PLAIN, partial_rotary_factor=0.5)),
+        ("minicpm3", dict(rope_scaling=PLAIN, partial_rotary_factor=0.5)),
+        ("deepseek_v3", dict(rope_scaling=LINEAR)),
+        ("llama", dict(rope_scaling=YARN | dict(mscale=1.3, mscale_all_dim=0.5))),
+        ("llama", dict(rope_scaling=LONG_ROPE | dict(factor=4.0))),
+    ],
+)
+def test_what_mlx_lm_honours_is_saved_without_complaint(model_type, changes, save_with, mlx_logits, distance, tmp_path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mlx-lm")
+        assert distance(save_with(model_type, changes), mlx_logits(tmp_path)) < EXACT
 
 
 def test_experts_that_were_packed_one_by_one(convert, edited, agree):

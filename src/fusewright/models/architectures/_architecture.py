@@ -91,7 +91,9 @@ class Architecture:
         overflows_fp16: its activations do not fit fp16, so a checkpoint in fp16 runs in bf16 unless told otherwise.
 
         write: the settings that mlx-lm needs beside transformers', from a config.
-        mlx_assumes: settings that mlx-lm takes to have these values. Saving others gives a warning.
+        mlx_assumes: settings that mlx-lm takes to have these values.
+        mlx_ropes: the kinds of scaled RoPE that mlx-lm computes for this model.
+        mlx_ignores: any other settings of a config that mlx-lm would not honour. A save guards against all three.
         offset_norms: ends of the names of the weights that MLX stores with 1 added.
         splits_latent: MLX stores `kv_b_proj` as `embed_q` and `unembed_out`.
         reads_traditional: mlx-lm rotates neighbouring columns if the config has `rope_traditional`.
@@ -116,6 +118,8 @@ class Architecture:
 
     write: Callable[[Any], Settings] = lambda config: {}
     mlx_assumes: Settings = field(default_factory=dict)
+    mlx_ropes: tuple[str, ...] = ("linear", "dynamic", "yarn", "llama3", "longrope")
+    mlx_ignores: Callable[[Any], Settings] = lambda config: {}
     offset_norms: tuple[str, ...] = ()
     splits_latent: bool = False
     reads_traditional: bool = False

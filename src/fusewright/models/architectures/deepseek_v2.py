@@ -31,7 +31,8 @@ def write(config: Any) -> Settings:
     if config.rope_parameters["rope_type"] != "default":
         return {}
     length = config.max_position_embeddings
-    return dict(rope_scaling=dict(type="yarn", rope_type="yarn", factor=1.0, original_max_position_embeddings=length))
+    rope = dict(type="yarn", rope_type="yarn", factor=1.0, original_max_position_embeddings=length)
+    return dict(rope_scaling=rope, partial_rotary_factor=1.0)  # which plain RoPE did not read
 
 
 ARCHITECTURE = Architecture(
@@ -41,5 +42,6 @@ ARCHITECTURE = Architecture(
     fixed=dict(moe_layer_freq=(1,), scoring_func=("softmax",)),
     experts=Experts(routing, dense_router=True),
     write=write,
+    mlx_ropes=("yarn",),
     can_tie=False,
 )

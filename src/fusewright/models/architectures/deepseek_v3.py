@@ -4,7 +4,7 @@ from typing import Any
 
 from fusewright.models import layers
 from fusewright.models.architectures import deepseek_v2
-from fusewright.models.architectures._architecture import Architecture, Experts
+from fusewright.models.architectures._architecture import Architecture, Experts, Settings
 
 FIXED = dict(moe_layer_freq=(1,), scoring_func=("sigmoid",), topk_method=("noaux_tc",))
 
@@ -20,6 +20,11 @@ def routing(config: Any) -> dict[str, Any]:
     )  # fmt: skip
 
 
+def mlx_ignores(config: Any) -> Settings:
+    """mlx-lm does not renormalise the weight of a single expert."""
+    return dict(norm_topk_prob=True) if config.norm_topk_prob and config.num_experts_per_tok == 1 else {}
+
+
 ARCHITECTURE = Architecture(
     "DeepSeek-V3 and R1, Moonlight",
     tiny=deepseek_v2.SIZES | dict(q_lora_rank=64, topk_method="noaux_tc", norm_topk_prob=True, rope_interleave=False),
@@ -27,6 +32,8 @@ ARCHITECTURE = Architecture(
     fixed=FIXED,
     experts=Experts(routing, dense_router=True),
     mlx_assumes=dict(rope_interleave=True),
+    mlx_ropes=("linear", "dynamic", "yarn", "llama3"),
+    mlx_ignores=mlx_ignores,
     splits_latent=True,
     can_tie=False,
 )

@@ -38,11 +38,21 @@ def assemble(model: Any) -> layers.Decoder:
     return layers.Decoder(model, model.model, blocks, norm=_norm(model.model.norm), logit_cap=cap)
 
 
+def _period(config: Any) -> int:
+    return [*config.layer_types, "full_attention"].index("full_attention") + 1
+
+
 def write(config: Any) -> Settings:
     full, sliding = (config.rope_parameters[kind] for kind in ("full_attention", "sliding_attention"))
-    pattern = [*config.layer_types, "full_attention"].index("full_attention") + 1
     rope = dict(rope_theta=full["rope_theta"], rope_local_base_freq=sliding["rope_theta"], rope_scaling=full)
-    return rope | dict(sliding_window_pattern=pattern)
+    return rope | dict(sliding_window_pattern=_period(config))
+
+
+def mlx_ignores(config: Any) -> Settings:
+    """mlx-lm has full layers at one period, and plain RoPE in the others."""
+    kinds, sliding = config.layer_types, config.rope_parameters["sliding_attention"]["rope_type"]
+    is_regular = all((kind == "full_attention") == (n % _period(config) == 0) for n, kind in enumerate(kinds, 1))
+    return ({} if is_regular else dict(layer_types=kinds)) | ({} if sliding == "default" else dict(rope_type=sliding))
 
 
 ARCHITECTURE = Architecture(
@@ -54,4 +64,5 @@ ARCHITECTURE = Architecture(
     overflows_fp16=True,
     write=write,
     mlx_assumes=dict(final_logit_softcapping=None, attention_bias=False),
+    mlx_ignores=mlx_ignores,
 )

@@ -47,4 +47,5 @@ ARCHITECTURE = Architecture(
         mlx_renames=((".experts.", ".experts.switch_glu."),),
     ),
     write=write,
+    mlx_ropes=(*Architecture.mlx_ropes, "proportional"),
 )

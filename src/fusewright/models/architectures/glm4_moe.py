@@ -33,5 +33,6 @@ ARCHITECTURE = Architecture(
     experts=deepseek_v3.ARCHITECTURE.experts,
     write=lambda config: dict(head_dim=head_dim(config)),
     mlx_assumes=dict(rope_scaling=None),
+    mlx_ignores=deepseek_v3.mlx_ignores,
     can_tie=False,
 )

@@ -21,10 +21,16 @@ def write(config: Any) -> Settings:
     return dict(first_k_dense_replace=[*config.mlp_layer_types, "sparse"].index("sparse"))
 
 
+def mlx_ignores(config: Any) -> Settings:
+    """mlx-lm gives the latents' norms the config's eps and not 1e-6, which is harmless at the published 1e-5."""
+    return deepseek_v3.mlx_ignores(config) | (dict(latent_norm_eps=1e-6) if config.rms_norm_eps > 1e-5 else {})
+
+
 ARCHITECTURE = dataclasses.replace(
     deepseek_v3.ARCHITECTURE,
     title="GLM-4.7-Flash",
     tiny=deepseek_v3.ARCHITECTURE.tiny | OPTIONS | dict(mlp_layer_types=["dense", "dense", "sparse"]),
     read=read,
     write=write,
+    mlx_ignores=mlx_ignores,
 )

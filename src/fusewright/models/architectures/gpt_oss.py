@@ -34,5 +34,6 @@ ARCHITECTURE = Architecture(
         mlx_renames=((".switch_mlp.", ".experts."),),
     ),
     write=lambda config: dict(rope_parameters=config.rope_parameters),  # or transformers takes plain RoPE for YaRN
+    mlx_ropes=("linear", "yarn", "llama3"),
     can_tie=False,
 )

@@ -34,7 +34,7 @@ def write(config: Any) -> Settings:
         return {}
     ones, length = [1.0] * (config.qk_rope_head_dim // 2), config.max_position_embeddings
     rope = dict(short_factor=ones, long_factor=ones, original_max_position_embeddings=length, factor=1.0)
-    return dict(rope_scaling=rope | dict(type="longrope", rope_type="longrope"))
+    return dict(rope_scaling=rope | dict(type="longrope", rope_type="longrope"), partial_rotary_factor=1.0)
 
 
 ARCHITECTURE = Architecture(
@@ -43,5 +43,6 @@ ARCHITECTURE = Architecture(
     assemble=assemble,
     read=read,
     write=write,
+    mlx_ropes=("longrope",),
     can_tie=False,  # with a tied head, mlx-lm does not scale the logits
 )

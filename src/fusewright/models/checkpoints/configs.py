@@ -6,14 +6,13 @@ import dataclasses
 import inspect
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fusewright.models import architectures
-from fusewright.models.checkpoints import validation
+from fusewright.models.checkpoints import mlx_limits, validation
 from fusewright.models.checkpoints.shards import one_line, read_json
 from fusewright.models.checkpoints.sources import Packing
 
@@ -25,7 +24,6 @@ NOT_KEPT = (
     "attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation",
     "rope_traditional",  # reading reorders the rows of q and k instead
 )  # fmt: skip
-MLX_ACTIVATIONS = dict(hidden_act="silu", hidden_activation="gelu_pytorch_tanh")  # mlx-lm reads neither key
 # transformers takes its weights' file from this key, and raises with the value if that is no such file.
 NOT_FOR_TRANSFORMERS = {
     "transformers_weights": "none, since this is MLX's layout: use fusewright.models.load or mlx-lm"
@@ -139,18 +137,10 @@ def _quantization(packings: Mapping[str, Packing], sizes: Mapping[str, int]) -> 
     return usual._asdict() | {name: packing._asdict() for name, packing in packings.items() if packing != usual}
 
 
-def _warn_of_ignored(settings: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
-    for name, value in assumed.items():
-        stated = settings.get(name, value)
-        never_slides = name == "sliding_window" and (stated or 0) >= settings["max_position_embeddings"]
-        if stated != value and not never_slides:
-            warnings.warn(f"mlx-lm ignores {name}={stated!r}, and will run this checkpoint wrongly", stacklevel=2)
-
-
 def stored_settings(
     config: Any, packings: Mapping[str, Packing], sizes: Mapping[str, int], is_rearranged: bool
 ) -> dict[str, Any]:
-    """`config.json` for a save. Warns of any setting that mlx-lm is known to ignore.
+    """`config.json` for a save.
 
     Args:
         packings, sizes: by MLX's names. The first has only the packed modules, and the second counts weights.
@@ -160,8 +150,7 @@ def stored_settings(
     settings = {key: value for key, value in every.items() if key not in (*NOT_KEPT, "rope_parameters")}
     settings |= _rope_settings(config) | {"torch_dtype": settings.get("dtype")} | architecture.write(config)
     settings["tie_word_embeddings"] = config.tie_word_embeddings and architecture.can_tie
-    activation = {name: value for name, value in MLX_ACTIVATIONS.items() if hasattr(type(config), name)}
-    _warn_of_ignored(settings, activation | architecture.mlx_assumes)
+    settings |= mlx_limits.guard(config, settings, architecture)
     if is_rearranged or settings["model_type"] != config.model_type:  # it would run them wrongly, with no error
         settings |= NOT_FOR_TRANSFORMERS
     if packings:

@@ -51,7 +51,7 @@ def check_tokens(settings: Mapping[str, Any]) -> None:
             _require(all(type(each) is int for each in ids), name, value, "a token's id, or a list of them")
 
 
-def _ropes(rope: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def ropes(rope: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """A model has one set of RoPE's settings, or one for each kind of layer."""
     return [each for each in rope.values() if isinstance(each, dict)] or [rope]
 
@@ -90,7 +90,7 @@ def check_settings(settings: Mapping[str, Any], architecture: Architecture, fiel
     for name in ("rope_scaling", "rope_parameters"):
         rope = settings.get(name) or {}
         _require(isinstance(rope, dict), name, rope, "an object")
-        for each in _ropes(rope):
+        for each in ropes(rope):
             kind = each.get("rope_type", each.get("type", "default"))
             checks.option(f"the type of {name}", kind, ("default", *ROPE_INIT_FUNCTIONS))
             _check_numbers(each)
@@ -100,7 +100,7 @@ def check_config(config: Any, architecture: Architecture) -> None:
     """Once transformers has filled in its defaults."""
     words, pad = config.vocab_size, config.pad_token_id
     _require(pad is None or -words <= pad < words, "pad_token_id", pad, f"an id below vocab_size, {words}")
-    for rope in _ropes(config.rope_parameters):
+    for rope in ropes(config.rope_parameters):
         _require(rope.get("rope_theta") is not None, "rope_theta", None, "a number")
     for name in ("first_k_dense_replace", "v_head_dim"):
         _require(getattr(config, name, 0) is not None, name, None, "a number")
