@@ -3,16 +3,18 @@
     python benchmarks/prefill.py --json benchmarks/results/prefill.json
     python benchmarks/prefill.py --row none --real FOLDER_OR_NAME --json benchmarks/results/prefill.json
 
-Times are medians of whole calls, with their checks and the making of the cache, on random weights at 4 bits. Scratch
-memory is the peak of a call, less the weights and the KV cache. A JSON file that exists keeps its other rows.
+Times are medians of calls after the first, each with a new prompt and with its checks, on random weights at 4 bits.
+With `session=False` a call also makes its cache and replays no graph. Scratch memory is the peak of a call, less the
+weights and the KV cache. A JSON file that exists keeps its other rows.
 """
 
+import functools
 import json
 import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import random_models
 import steps
@@ -60,24 +62,15 @@ def median_milliseconds(call: Callable[[], models.Generation], repeats: int) -> 
 
 
 def first_token(model: Any, title: str, length: int) -> dict[str, Any]:
-    ids, device = torch.randint(1, model.config.vocab_size, (length,)), model.device
+    ids, device = torch.empty(length, dtype=torch.int64), model.device
 
-    def call() -> models.Generation:
-        return models.generate(model, ids, max_new_tokens=1)
+    def call(session: Literal[False] | None = None) -> models.Generation:
+        return models.generate(model, ids.random_(1, model.config.vocab_size), max_new_tokens=1, session=session)
 
-    assert (obstacle := call().obstacle) is None, obstacle
-    row = {"Model": title, "Tokens": length, "First token, ms": median_milliseconds(call, 9 if length < 2048 else 3)}
-    row["In a warm session, ms"] = None
-    if length <= TURN:
-        with models.Session() as session:
-
-            def another() -> models.Generation:
-                return models.generate(
-                    model, ids.random_(1, model.config.vocab_size), max_new_tokens=1, session=session
-                )
-
-            another()
-            row["In a warm session, ms"] = median_milliseconds(another, 9)
+    row, repeats = {"Model": title, "Tokens": length}, 9 if length < 2048 else 3
+    for column, session in ("First token, ms", None), ("With session=False, ms", False):
+        assert (obstacle := call(session).obstacle) is None, obstacle
+        row[column] = median_milliseconds(functools.partial(call, session), repeats)
     if device.type == "cuda":
         with torch.no_grad():
             decoder = make_decoder(model, 1, length + 1, "native", False)[0]
@@ -104,7 +97,7 @@ def next_turn(model: Any, title: str, history: int) -> dict[str, Any]:
     del text[history - TURN :]
 
     def anew() -> models.Generation:
-        return models.generate(model, torch.tensor(text), max_new_tokens=1)
+        return models.generate(model, torch.tensor(text), max_new_tokens=1, session=False)
 
     anew()
     return {"Model": title, "With a session, ms": kept, "Without, ms": median_milliseconds(anew, 3)}

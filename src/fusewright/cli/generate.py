@@ -130,7 +130,7 @@ def generate(
         try:
             result = models.generate(
                 loaded, ids, max_new_tokens=max_new_tokens, stop_tokens=stops, cache=cache, on_token=show,
-                **vars(sampling),
+                session=False, **vars(sampling),
             )  # fmt: skip
         except FloatingPointError as error:
             raise ValueError(f"{model}: {error}") from error

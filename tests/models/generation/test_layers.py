@@ -110,7 +110,7 @@ def test_launches_of_a_layer(tiny, prompts, device, monkeypatch):
     monkeypatch.setattr(decoders, "has_kernels", lambda device: True)
     model = tiny("llama", num_hidden_layers=1)
     assert operators() == ["add_rms", "linear", "append", "decode", "linear", "add_rms", "experts"]
-    monkeypatch.setattr(decoders, "_spare_bytes", lambda device: 0)
+    monkeypatch.setattr(decoders, "spare_bytes", lambda device: 0)
     assert operators().count("linear") == 4
 
 

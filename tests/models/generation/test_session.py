@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import threading
 import weakref
 
@@ -10,7 +11,7 @@ import torch
 
 from fusewright import models
 from fusewright.harness import accuracy
-from fusewright.models.generation import decoders, fingerprint, replay
+from fusewright.models.generation import api, decoders, fingerprint, replay
 from fusewright.models.generation.fused import FusedDecoder
 
 
@@ -21,7 +22,7 @@ def ask(device):
     def call(model, prompts, session, **options):
         options = dict(max_new_tokens=4, stop_tokens=()) | options
         result = models.generate(model, prompts, session=session, **options)
-        assert result.tokens == models.generate(model, prompts, **options).tokens
+        assert result.tokens == models.generate(model, prompts, session=False, **options).tokens
         return result
 
     return call
@@ -43,13 +44,13 @@ def test_a_turn_prefills_only_its_new_tokens(tiny, ask, prompts, monkeypatch, na
     texts = [prompt.tolist() for prompt in prompts]
     first = ask(model, texts, session)
     texts = [text + answer + [5, 6] for text, answer in zip(texts, first.tokens, strict=True)]
-    batch = FusedDecoder._states
+    table = FusedDecoder._table
 
-    def counted(self, prompts, spans, as_rows):
+    def counted(self, prompts, spans, count):
         counts.append(sum(span.end - span.start for span in spans))
-        return batch(self, prompts, spans, as_rows)
+        return table(self, prompts, spans, count)
 
-    monkeypatch.setattr(FusedDecoder, "_states", counted)
+    monkeypatch.setattr(FusedDecoder, "_table", counted)
     second = ask(model, texts, session)
     assert (first.reused_tokens, second.reused_tokens) == (0, sum(map(len, texts)) - 9)
     assert counts == [9, sum(map(len, texts))]
@@ -145,14 +146,23 @@ def test_a_module_of_another_library_is_never_trusted(model, ask, text):
     assert result.obstacle is None and result.reused_tokens == 0
 
 
-def test_checksums_see_every_byte(device):
-    tensor = torch.zeros(8 * fingerprint.BUCKETS * 2 + 6, dtype=torch.uint8, device=device)[1:]
-    before = fingerprint.checksums([tensor])
-    for place in 0, 7, 8 * fingerprint.BUCKETS, -6, -5, -1:
-        changed = tensor.clone()
-        changed[place] = 128
-        assert not torch.equal(fingerprint.checksums([changed]), before)
-    assert torch.equal(fingerprint.checksums([tensor.clone()]), before)
+@pytest.mark.parametrize("use_kernel", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_checksums_see_every_byte(device, use_kernel):
+    sizes = 0, 5, 8 * fingerprint.BUCKETS * 2 + 5, 2 * fingerprint.PIECE_BYTES + 4 * fingerprint.BLOCK_WORDS + 3
+    tensors = [torch.randint(0, 256, (size,), dtype=torch.uint8, device=device) for size in sizes]
+    memory = fingerprint.Memory(tensors, tensors[0].device, use_kernel, lambda _: None)
+    before = memory.checksums()
+    for tensor in tensors[1:]:
+        for place in 0, 3, len(tensor) // 2, -5, -4, -1:
+            tensor[place] ^= 128
+            assert not torch.equal(memory.checksums(), before)
+            tensor[place] ^= 128
+    assert torch.equal(memory.checksums(), before)
+    words = tensors[-1][: 8 * fingerprint.BLOCK_WORDS].view(torch.int32)
+    for shift in 1, fingerprint.BLOCK_WORDS:
+        words.copy_(words.roll(shift))
+        assert not torch.equal(memory.checksums(), before)
+        words.copy_(words.roll(-shift))
 
 
 def test_an_interrupt_empties_the_session(model, ask, text):
@@ -190,7 +200,7 @@ def test_the_cache_is_freed_at_once(model, text, monkeypatch, how):
         return logits
 
     monkeypatch.setattr(FusedDecoder, "prefill", watched)
-    sessions = [None if how == "no session" else models.Session()]
+    sessions = [False if how == "no session" else models.Session()]
     gc.disable()
     try:
         result = models.generate(model, text, max_new_tokens=4, session=sessions[0])
@@ -227,10 +237,98 @@ def test_a_short_prefill_is_replayed(tiny, own_logits, device, monkeypatch, name
 
 
 @pytest.mark.gpu
-def test_a_later_turn_captures_nothing(tiny, ask, text, monkeypatch):
-    model, session = tiny("qwen3_moe"), models.Session()
-    text += ask(model, text, session).tokens[0] + [5]
-    expected = models.generate(model, text, max_new_tokens=9).tokens
+@pytest.mark.parametrize("session", [None, models.Session()])
+def test_a_later_turn_captures_nothing(tiny, text, monkeypatch, session):
+    model = tiny("qwen3_moe")
+    text += models.generate(model, text, max_new_tokens=4, session=session).tokens[0] + [5]
+    expected = models.generate(copy.deepcopy(model), text, max_new_tokens=9).tokens
     monkeypatch.delattr(torch.cuda, "graph")
     result = models.generate(model, text, max_new_tokens=9, session=session)
     assert result.graphed and result.reused_tokens == 23 and result.tokens == expected
+
+
+@pytest.fixture
+def caches(device, monkeypatch):
+    """A weak reference to the cache of each prefill. A CPU stands in for a GPU, whose models keep their own session."""
+    if device.type == "cpu":
+        monkeypatch.setattr(api.devices, "has_kernels", lambda device: True)
+        monkeypatch.setattr(decoders, "has_kernels", lambda device: True)
+        monkeypatch.setattr(replay, "Replayed", lambda step, device: step)
+    found, prefill = [], FusedDecoder.prefill
+
+    def watched(self, *arguments):
+        logits = prefill(self, *arguments)
+        cache = self.decoder.blocks[0].mixer._cache
+        found.append(weakref.ref(cache[0] if isinstance(cache, tuple) else cache.data))
+        return logits
+
+    monkeypatch.setattr(FusedDecoder, "prefill", watched)
+    gc.disable()
+    yield found
+    gc.enable()
+
+
+def answer(model, prompts, **options):
+    return models.generate(model, prompts, **dict(max_new_tokens=4, stop_tokens=()) | options)
+
+
+def test_a_model_reuses_tokens_only_to_continue_a_conversation(model, text, caches):
+    first = answer(model, text)
+    assert (again := answer(model, text)).reused_tokens == 0 and again.tokens == first.tokens
+    text += first.tokens[0] + [5]
+    second = answer(model, text)
+    assert second.reused_tokens == 23 and second.tokens == answer(copy.deepcopy(model), text).tokens
+    assert answer(model, [*text[:-1], 6, 7]).reused_tokens == 0
+    assert caches[0]() is caches[-1]() is not None
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_drops_its_own_session(model, text, caches, change):
+    answer(model, text)
+    CHANGES[change](model)
+    assert answer(model, text[::-1]).tokens == answer(copy.deepcopy(model), text[::-1]).tokens
+    assert caches[0]() is None
+
+
+def test_changed_experts_spoil_only_the_cached_tokens(tiny, text, caches):
+    def change():
+        model.model.layers[0].mlp.switch_mlp.up_proj.codes.bitwise_xor_(1)
+
+    answer(model := tiny("qwen3_moe", mlp_only_layers=[]), text)
+    change()
+    assert answer(model, text).tokens == answer(copy.deepcopy(model), text).tokens and caches[0]() is not None
+    assert answer(model, [*text, 5]).reused_tokens == 20
+    change()
+    assert answer(model, [*text, 5, 6]).reused_tokens == 0
+
+
+def test_a_model_keeps_no_large_cache(model, text, caches, monkeypatch):
+    monkeypatch.setattr(decoders, "spare_bytes", lambda device: 256 * 512)  # 256 tokens
+    answer(model, text)
+    assert caches[0]().shape[1] == 256
+    assert answer(model, text + [5] * 240).obstacle is None
+    assert caches[0]() is caches[1]() is None
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v2", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("how", ["delete", "move", "no session"])
+def test_a_models_own_session_holds_no_memory_back(tiny, text, caches, name, how):
+    gc.enable()
+    held = [tiny(name, bits=None if name == "gemma4_text" else 4)]
+    gc.collect()
+    gc.disable()
+    answer(held[0], text, max_new_tokens=1)
+    weights = [weakref.ref(each.untyped_storage()) for each in held[0].buffers()]
+    assert caches[0]() is not None
+    if how == "no session":
+        answer(held[0], text, max_new_tokens=1, session=False)
+    else:
+        held.clear() if how == "delete" else held[0].to("meta")
+        assert not any(each() is not None for each in weights)
+    assert all(each() is None for each in caches)
+
+
+def test_a_pickle_of_a_model_has_no_session(model, text, caches):
+    answer(model, text)
+    assert b"fusewright" not in pickle.dumps(vars(model)[fingerprint.SESSION])
+    assert answer(copy.deepcopy(model), [*text, 5]).reused_tokens == 0

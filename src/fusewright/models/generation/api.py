@@ -1,11 +1,12 @@
 """`generate`."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from fusewright.models.generation.fused import FusedDecoder
 from fusewright.models.generation.loop import Loop
 from fusewright.models.generation.prompts import Prompts, unpadded
 from fusewright.models.generation.sampling import Sampling
-from fusewright.models.generation.session import Kept, Session
+from fusewright.models.generation.session import Kept, OwnSession, Session
 from fusewright.models.latent import layers as latent
 from fusewright.models.layers import Unsupported
 from fusewright.models.patching import devices
@@ -35,7 +36,7 @@ class Generation:
         step_seconds: the mean of the steps after the first, which compiles and captures. None if there were none.
         graphed: whether the steps were replays of a CUDA graph.
         obstacle: why the steps ran the model's own forward, or None if they were fused.
-        reused_tokens: of all the prompts, how many were in the session's cache and needed no prefill.
+        reused_tokens: of all the prompts, how many were in the cache of the last call and needed no prefill.
     """
 
     tokens: list[list[int]]
@@ -112,47 +113,64 @@ class _Call:
     prompts: list[Tensor]
     tokens: int  # of the longest request, at its end
     cache: str
-    graph: bool
+    graph: bool  # whether the caller and the device allow one
+    is_brief: bool  # whether it has too few steps to pay for a capture that is not kept
     obstacle: str | None = None
     reused: int = 0
     kept: Kept | None = None
 
-    def _loop(self, tokens: int) -> Loop:
+    def _decoder(self) -> tuple[Any, bool]:
         requests, lengths = len(self.prompts), (min(map(len, self.prompts)), self.tokens)
         with sharding.together(self.ranks, "models.generate") as facts:
             decoder, graph, self.obstacle = make_decoder(
-                self.model, requests, tokens, self.cache, self.graph, lengths=lengths, modules=self.modules
+                self.model, requests, self.tokens, self.cache, self.graph, lengths=lengths, modules=self.modules
             )
             # The two steps lay prompts out differently, so the ranks would sum the rows of different tokens.
             facts["the step"] = "fused" if self.obstacle is None else f"the model's own forward ({self.obstacle})"
-        steps = decoder.room.capacity if self.obstacle is None else tokens
-        return Loop(decoder, requests, steps, self.model.device, graph, self.ranks)
+        return decoder, graph
+
+    def _loop(self, decoder: Any, graph: bool) -> Loop:
+        steps = decoder.room.capacity if self.obstacle is None else self.tokens
+        return Loop(decoder, len(self.prompts), steps, self.model.device, graph, self.ranks)
 
     def start(self) -> tuple[Loop, Tensor]:
-        loop = self._loop(self.tokens)
+        self.graph = self.graph and not self.is_brief
+        loop = self._loop(*self._decoder())
         return loop, loop.decoder.prefill(self.prompts)
 
     def start_in(self, session: Session) -> tuple[Loop, Tensor]:
         """Goes on from `kept` if that is still good. Afterwards `kept` is what the session may hold next."""
-        config, requests = self.model.config.get_text_config(), len(self.prompts)
-        now = fingerprint.Structure(self.modules, self.model.config)
+        config, prompts = self.model.config.get_text_config(), self.prompts
+        now = functools.cache(functools.partial(fingerprint.Structure, self.modules, self.model.config))
         try:
-            rope_rows = support.rope_rows(config, min(map(len, self.prompts)), self.tokens)
-            can_keep = self.ranks is None and now.is_transparent()
+            rope_rows = support.rope_rows(config, min(map(len, prompts)), self.tokens)
         except Unsupported:
-            rope_rows, can_keep = None, False
-        key = requests, self.cache, self.graph, rope_rows, backends.forced(), torch.is_inference_mode_enabled()
-        if can_keep and self.kept is not None and self.kept.fits(now, key, self.tokens):
-            if resumed := self.kept.resume(self.prompts):
-                logits, self.reused = resumed
+            self.kept = None
+            return self.start()
+        key = len(prompts), self.cache, self.graph, rope_rows, backends.forced(), torch.is_inference_mode_enabled()
+        if self.kept is not None and self.kept.fits(key):
+            cached = session._reusable(self.kept, prompts, self.tokens, _context(config))
+            if cached is not None and (logits := self.kept.resume(prompts, cached, now)) is not None:
+                self.reused = sum(cached)
                 return self.kept.loop, logits
         self.kept = None  # frees the old cache before the new one is made
-        if not can_keep:
+        if self.ranks is not None or not now().is_transparent:
             return self.start()
-        loop = self._loop(session._room(requests, self.tokens, _context(config)))
-        if isinstance(loop.decoder, FusedDecoder):
-            self.kept = Kept(loop, now, key)
-        return loop, loop.decoder.prefill(self.prompts)
+        decoder, graph = self._decoder()
+        if isinstance(decoder, FusedDecoder) and (size := session._capacity(decoder, self.tokens, _context(config))):
+            decoder.enlarge(size)
+            self.kept = Kept(loop := self._loop(decoder, graph), self.modules, now(), key)
+        else:
+            loop = self._loop(decoder, graph and not self.is_brief)
+        return loop, decoder.prefill(prompts)
+
+
+def _session(model: Any, given: Session | Literal[False] | None, graph: bool) -> Session | None:
+    """A call that does not use the model's own session frees it. A trace must see the operators of every call."""
+    if given is None and graph and not backends.state.traces:
+        return OwnSession.of(model)
+    OwnSession.drop(model)
+    return given or None
 
 
 def generate(
@@ -169,12 +187,12 @@ def generate(
     cache: str = "native",
     on_token: Callable[[int, int], object] | None = None,
     graph: bool = True,
-    session: Session | None = None,
+    session: Session | Literal[False] | None = None,
 ) -> Generation:
     """Continues each prompt. On a GPU, each step is one replay of a CUDA graph over a static cache.
 
     Args:
-        model: a causal language model of transformers, fastest if it is from `load`. It is not changed.
+        model: a causal language model of transformers, fastest if it is from `load`. Its weights are not changed.
         prompts: a tokenizer's output, or token ids: [S], [B, S], or B lists or tensors of any lengths.
         max_new_tokens: for each prompt. The cache for all of them is made first.
         attention_mask: of the shape of `prompts`, with 0 for padding, which may be on either side.
@@ -186,7 +204,8 @@ def generate(
         cache: "native", or for an MLA model "fp8", "fp8_block" or "mxfp4".
         on_token: called with the prompt's index and the token, as each arrives.
         graph: False launches each step's kernels from Python.
-        session: keeps the cache and the graph for the next call. Without one, nothing is kept.
+        session: keeps the cache and the graphs for the next call. By default a model on a GPU keeps them itself, if the
+            cache takes at most 1/32 of the GPU's memory. False keeps nothing, and frees what the model has kept.
 
     Raises:
         FloatingPointError: if a running request's logits hold NaN or +inf, or nothing but −inf.
@@ -199,8 +218,8 @@ def generate(
         checks.option("cache", cache, latent.FORMATS)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
-        if session is not None:
-            checks.instance("session", session, Session, "a models.Session")
+        if session is not None and session is not False:
+            checks.instance("session", session, Session, "a models.Session, None or False")
         rows = unpadded(prompts, attention_mask, config.vocab_size)
         stops = end_tokens(model) if stop_tokens is None else _token_set("a stop token", stop_tokens)
         check_length(config, longest := max(map(len, rows)), max_new_tokens)
@@ -213,15 +232,18 @@ def generate(
     results: list[list[int]] = [[] for _ in rows]
     running, times, device = list(range(len(rows))), [], model.device
     has_kernels = devices.has_kernels(device) and backends.forced() != "reference"  # which waits for the GPU
-    graph = graph and has_kernels and (max_new_tokens > 2 or session is not None)
-    call = _Call(model, modules, ranks, rows, longest + max_new_tokens, cache, graph)
+    graph = graph and has_kernels
+    call = _Call(model, modules, ranks, rows, longest + max_new_tokens, cache, graph, is_brief=max_new_tokens <= 2)
+    keeper = _session(model, session, graph and ranks is None)
     with _inference(modules, device), contextlib.ExitStack() as ending:
-        if session is not None:
-            call.kept, release = session._borrow()
-        loop, logits = call.start() if session is None else call.start_in(session)
+        if keeper is not None:
+            call.kept, release = keeper._borrow()
+        loop, logits = call.start() if keeper is None else call.start_in(keeper)
         ending.callback(loop.close)
         for chosen, peaks in loop.run(logits, sampling, max_new_tokens):
             times.append(time.perf_counter())
+            if call.kept is not None and len(times) == 1:
+                call.kept.seal()
             if broken := [index for index in running if not math.isfinite(peaks[index])]:
                 break
             for index in running:

@@ -8,14 +8,13 @@ from torch import nn
 
 from fusewright.models import structure
 from fusewright.models.generation import support
-from fusewright.models.generation.fused import FusedDecoder
+from fusewright.models.generation.fused import FusedDecoder, check_room
 from fusewright.models.layers import LatentAttention, Unsupported
 from fusewright.models.layers.batch import Room
-from fusewright.runtime import backends, checks, dry_run
+from fusewright.runtime import backends, dry_run
 
 CAPACITY_STEP = 256  # operators plan anew for each shape of a cache
-MAX_CACHED_TOKENS = 2**30
-COPIED_SHARE, MIN_COPIED_BYTES = 32, 512 * 2**20  # joined projections may take 1/32 of a GPU's memory
+SPARE_SHARE, MIN_SPARE_BYTES = 32, 512 * 2**20
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -24,9 +23,14 @@ def has_kernels(device: torch.device) -> bool:
     return backends.target_for("models.generate", device, dry.target if dry else None) is not None
 
 
-def _spare_bytes(device: torch.device) -> int:
+def spare_bytes(device: torch.device) -> int:
+    """What joined projections may take, and so may a cache that a model keeps unasked: 1/32 of a GPU's memory."""
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    return max(total // COPIED_SHARE, MIN_COPIED_BYTES)
+    return max(total // SPARE_SHARE, MIN_SPARE_BYTES)
+
+
+def capacity_for(tokens: int) -> int:
+    return tokens + -tokens % CAPACITY_STEP
 
 
 def make_decoder(
@@ -43,8 +47,8 @@ def make_decoder(
     from fusewright.models.generation.forward import ForwardDecoder, can_pad
     from fusewright.models.generation.unpadded import UnpaddedDecoder
 
-    capacity, (shortest, longest) = tokens + -tokens % CAPACITY_STEP, lengths or (1, tokens)
-    checks.integer("the number of prompts times the tokens of the longest", requests * capacity, 1, MAX_CACHED_TOKENS)
+    capacity, (shortest, longest) = capacity_for(tokens), lengths or (1, tokens)
+    check_room(requests, capacity)
     like, modules = torch.empty(0, dtype=model.dtype, device=model.device), modules or structure.all_modules(model)
     try:
         rope_rows = support.rope_rows(model.config.get_text_config(), shortest, longest)
@@ -54,12 +58,12 @@ def make_decoder(
     else:
         if cache != "native" and not any(isinstance(block.mixer, LatentAttention) for block in decoder.blocks):
             raise ValueError(f"cache is {cache!r}; accepted for this model: 'native', since it has no MLA")
-        spare_bytes = _spare_bytes(like.device) if (kernels := has_kernels(like.device)) else 0
-        room = Room(requests, capacity, rope_rows or capacity, like.dtype, like.device, cache, kernels, spare_bytes)
+        spare = spare_bytes(like.device) if (kernels := has_kernels(like.device)) else 0
+        room = Room(requests, capacity, rope_rows, like.dtype, like.device, cache, kernels, spare)
         return FusedDecoder(decoder, room), graph and decoder.can_capture, None
     if cache != "native":
         raise ValueError(f"cache is {cache!r}; accepted for this model: 'native', since {obstacle}")
     if not can_pad(model):
         return UnpaddedDecoder(model, like.device), False, obstacle
     graph = graph and support.can_capture_forward(model, modules)
-    return ForwardDecoder(model, requests, longest + -longest % CAPACITY_STEP, like.device, graph), graph, obstacle
+    return ForwardDecoder(model, requests, capacity_for(longest), like.device, graph), graph, obstacle

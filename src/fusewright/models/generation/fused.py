@@ -10,9 +10,16 @@ from torch import Tensor
 from fusewright.models.generation import replay
 from fusewright.models.layers import Decoder
 from fusewright.models.layers.batch import MAX_STEP_TOKENS, Batch, Room, Rows, Span, Spans
+from fusewright.runtime import checks
 
 CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 1024  # that a prefill takes at a time
 ROW_TOKENS = 8  # the most query tokens that the decode kernels are tuned for
+SHORT_TOKENS = (MAX_STEP_TOKENS,)  # a short prefill is padded to one of these, and each has a graph
+MAX_CACHED_TOKENS = 2**30
+
+
+def check_room(requests: int, capacity: int) -> None:
+    checks.integer("the number of prompts times the tokens of the longest", requests * capacity, 1, MAX_CACHED_TOKENS)
 
 
 def _chunks(parts: Sequence[tuple[int, int, int]], size: int, multiple: int) -> Iterator[list[Span]]:
@@ -39,8 +46,14 @@ def _batch(table: Tensor, count: int, spans: list[Span] | None) -> Batch:
     tokens, positions, requests, slots = table[:4, :count]
     if spans is not None:
         return Spans(tokens.long(), positions, requests, slots, spans)
-    lengths, owners = table[4:, : count // ROW_TOKENS]
+    lengths, owners = table[4:6, : count // ROW_TOKENS]
     return Rows(tokens.long(), positions, requests, slots, lengths, owners[:, None])
+
+
+def _short_logits(decoder: Decoder, table: Tensor, requests: int, room: Room | None = None) -> Tensor:
+    """A whole prefill, for which the host need not know what the table holds."""
+    states = decoder.states(_batch(table, table.shape[1], None), room)
+    return decoder.logits(states.index_select(0, table[6, :requests]))
 
 
 def _quickly(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -59,17 +72,25 @@ class FusedDecoder:
 
     def __init__(self, decoder: Decoder, room: Room) -> None:
         self.decoder, self.room, self._is_allocated = decoder, room, False
-        self._short: tuple[Tensor, replay.Replayed] | None = None
+        self._graphs: dict[int, tuple[Tensor, replay.Replayed]] = {}  # of short prefills, each with its table
         # One tensor, so that one launch advances the first three rows. They start at multiples of 16 bytes.
         self._counters = torch.zeros(4, room.requests + -room.requests % 4, dtype=torch.int32, device=room.device)
         self._advancing, unused = self._counters[:3], self._counters[0]
         positions, slots, lengths, requests = self._counters[:, : room.requests]
         self._step = Rows(unused, positions, requests, slots, lengths, None)
 
+    def state_bytes(self, capacity: int) -> int:
+        return sum(block.mixer.state_bytes(self.room, capacity) for block in self.decoder.blocks)
+
+    def enlarge(self, capacity: int) -> None:
+        """Before the first prefill."""
+        check_room(self.room.requests, capacity)
+        self.room.capacity = capacity
+
     def _table(self, prompts: Sequence[Tensor], spans: list[Span], count: int) -> Tensor:
         """All that the layers are told of `count` tokens, so that it reaches the device in one copy."""
-        table = torch.zeros(6, count + -count % 4, dtype=torch.int32, device="cpu")
-        tokens, positions, requests, slots, lengths, owners = table.numpy()
+        table = torch.zeros(7, count + -count % 4, dtype=torch.int32, device="cpu")
+        tokens, positions, requests, slots, lengths, owners, last_rows = table.numpy()
         requests[:] = slots[:] = -1
         for request, start, end, rows in spans:
             tokens[rows], positions[rows], requests[rows] = prompts[request][start:end], range(start, end), request
@@ -77,25 +98,47 @@ class FusedDecoder:
         if spans:
             lasts, row_count = slice(ROW_TOKENS - 1, spans[-1].rows.stop, ROW_TOKENS), spans[-1].rows.stop // ROW_TOKENS
             lengths[:row_count], owners[:row_count] = positions[lasts] + 1, requests[lasts]
+            last_rows[: len(spans)] = [span.rows.stop - 1 for span in spans]
         return table
+
+    def _unallocated(self) -> Room | None:
+        room, self._is_allocated = None if self._is_allocated else self.room, True
+        return room
 
     def _states(self, prompts: Sequence[Tensor], spans: list[Span], as_rows: bool) -> Tensor:
         count = spans[-1].rows.stop
-        if as_rows and self._short is not None and count <= MAX_STEP_TOKENS:
-            table, replayed = self._short
-            table.copy_(self._table(prompts, spans, MAX_STEP_TOKENS), non_blocking=True)
-            return replayed()
         table = self._table(prompts, spans, count).to(self.room.device, non_blocking=True)
-        room, self._is_allocated = None if self._is_allocated else self.room, True
-        return self.decoder.states(_batch(table, count, None if as_rows else spans), room)
+        return self.decoder.states(_batch(table, count, None if as_rows else spans), self._unallocated())
+
+    def _short_count(self, prompts: Sequence[Tensor], cached: Sequence[int]) -> int | None:
+        """The rows of a short prefill of these prompts, if they fit one. A GPU pads alike with and without a graph."""
+        new = (len(prompt) - count for prompt, count in zip(prompts, cached, strict=True))
+        rows = sum(count + -count % ROW_TOKENS for count in new)
+        if not self.room.has_kernels or rows > SHORT_TOKENS[-1]:
+            return None
+        is_padded = self._graphs or self.room.device.type == "cuda"
+        return next(count for count in SHORT_TOKENS if rows <= count) if is_padded else rows
+
+    def _short_prefill(self, table: Tensor) -> Tensor:
+        if table.shape[1] not in self._graphs:
+            table = table.to(self.room.device, non_blocking=True)
+            return _short_logits(self.decoder, table, self.room.requests, self._unallocated())
+        captured, replayed = self._graphs[table.shape[1]]
+        captured.copy_(table, non_blocking=True)
+        return replayed()
 
     def capture_short_prefill(self) -> None:
         """From now on, up to `MAX_STEP_TOKENS` new tokens are one replay. Launching them takes longer than they do."""
-        if self._short is None:
-            decoder, table = self.decoder, self._table([], [], MAX_STEP_TOKENS).to(self.room.device)
-            replayed = replay.Replayed(lambda: decoder.states(_batch(table, MAX_STEP_TOKENS, None)), table.device)
-            replayed()  # on padding alone, which changes no state
-            self._short = table, replayed
+        for count in SHORT_TOKENS:
+            if self.room.has_kernels and count not in self._graphs and self.room.requests * ROW_TOKENS <= count:
+                table = self._table([], [], count).to(self.room.device)
+                logits = functools.partial(_short_logits, self.decoder, table, self.room.requests)
+                replayed = replay.Replayed(logits, table.device)
+                replayed()  # on padding alone, which changes no state
+                self._graphs[count] = table, replayed
+
+    def would_replay(self, prompts: Sequence[Tensor], cached: Sequence[int]) -> bool:
+        return self._short_count(prompts, cached) in self._graphs
 
     def _layout(self, parts: list[tuple[int, int, int]]) -> Iterator[tuple[list[Span], bool]]:
         """On a GPU, requests with few new tokens take the step's kernels, all in the same launches."""
@@ -112,7 +155,9 @@ class FusedDecoder:
         lasts: dict[int, Tensor] = {}
         counts = [(end, request * capacity + end, end + 1, request) for request, end in enumerate(ends)]
         self._counters[:, : len(ends)].copy_(torch.tensor(counts, dtype=torch.int32, device="cpu").T, non_blocking=True)
-        parts = list(zip(range(len(ends)), cached or [0] * len(ends), ends, strict=True))
+        parts = list(zip(range(len(ends)), cached := cached or [0] * len(ends), ends, strict=True))
+        if count := self._short_count(prompts, cached):
+            return self._short_prefill(self._table(prompts, next(_chunks(parts, count, ROW_TOKENS)), count))
         for spans, as_rows in self._layout(parts):
             states = self._states(prompts, spans, as_rows)
             if ending := [span for span in spans if span.end == ends[span.request]]:

@@ -1,6 +1,8 @@
 """Repeating a step as a CUDA graph, and reading its tokens without making the GPU wait."""
 
+import contextlib
 import functools
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +20,18 @@ _one_capture_at_a_time = threading.Lock()
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """cuBLAS keeps a workspace for each stream that it has seen, so every capture takes the same one."""
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold another graph, and destroying that would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Replayed:
@@ -40,7 +54,7 @@ class Replayed:
             with torch.cuda.stream(side):
                 first = self._step()
             main.wait_stream(side)
-            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 self._result: Any = self._step()
         self._graph = graph
         return first

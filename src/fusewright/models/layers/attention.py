@@ -53,6 +53,22 @@ class Attention:
     def bypassed(self) -> list[nn.Module]:
         return [self.module, *(norm.module for norm in self._norms if norm is not None)]
 
+    def _heads(self, room: Room) -> tuple[int, int]:
+        config = self.module.config
+        heads = room.once(("heads", id(config)), lambda: config.num_attention_heads)
+        return heads, heads // self.module.num_key_value_groups
+
+    def _slots(self, capacity: int) -> int:
+        """Of each request."""
+        if self.window is None:
+            return capacity
+        return min(capacity, (-(-self.window // MAX_STEP_TOKENS) + 1) * MAX_STEP_TOKENS)
+
+    def state_bytes(self, room: Room, capacity: int) -> int:
+        if self.shares is not None:
+            return 0
+        return 2 * room.requests * self._slots(capacity) * self._heads(room)[1] * self._dim * room.dtype.itemsize
+
     def allocate(self, room: Room, input_norm: Norm) -> None:
         module, self._out = self.module, self.module.o_proj
         self._options = self._append_options(room)
@@ -61,16 +77,14 @@ class Attention:
             self._cache, self._size, self._is_ring = self.shares._cache, self.shares._size, self.shares._is_ring
             self.token_bytes: int = self.shares.token_bytes
             return
-        heads = room.once(("heads", id(module.config)), lambda: module.config.num_attention_heads)
-        kv_heads, whole = heads // module.num_key_value_groups, module._modules.get("qkv_proj")
+        (heads, kv_heads), whole = self._heads(room), module._modules.get("qkv_proj")
         if whole is not None:
             sizes = [count * self._dim for count in (heads, kv_heads, kv_heads)]
             self._project = lambda x: whole(x).split_with_sizes(sizes, 1)
         else:
             parts = module.q_proj, module.k_proj, module.v_proj
             self._project = linear.joined(room, *(part for part in parts if part is not None))
-        steps = room.capacity if self.window is None else -(-self.window // MAX_STEP_TOKENS) + 1
-        self._size = min(room.capacity, steps * MAX_STEP_TOKENS)
+        self._size = self._slots(room.capacity)
         self._is_ring = self._size < room.capacity
         shape = 2, room.requests, kv_heads, self._size, self._dim
         keys, values = torch.zeros(shape, dtype=room.dtype, device=room.device).transpose(2, 3).unbind()

@@ -32,7 +32,7 @@ class Room(Shared):
     """
     Attributes:
         capacity: the most tokens of a request.
-        rope_rows: the positions that may come, which is fewer where RoPE would change past them.
+        rope_rows: the positions that may come, if RoPE would change past them.
         dtype: of the activations.
         format: of a latent cache.
         has_kernels: whether operators are GPU kernels, so that few launches matter more than copies.
@@ -41,7 +41,7 @@ class Room(Shared):
 
     requests: int
     capacity: int
-    rope_rows: int
+    rope_rows: int | None
     dtype: torch.dtype
     device: torch.device
     format: str
@@ -113,6 +113,9 @@ class Mixer(Protocol):
 
     def bypassed(self) -> list[nn.Module]:
         """The modules whose forwards it computes without calling them."""
+
+    def state_bytes(self, room: Room, capacity: int) -> int:
+        """At most what `allocate` would take if the room had this capacity, beside what it takes of `spare_bytes`."""
 
     def allocate(self, room: Room, input_norm: Any) -> None: ...
 

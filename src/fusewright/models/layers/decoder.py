@@ -1,7 +1,7 @@
 """Blocks, and the stack of them between the embedding and the head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ class Decoder:
         logit_cap: the logits become logit_cap × tanh(logits / logit_cap).
     """
 
-    model: Any
+    model: InitVar[Any]
     trunk: Any
     blocks: Sequence[Block]
     _: KW_ONLY
@@ -102,6 +102,9 @@ class Decoder:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     per_layer: PerLayerInputs | None = None
+
+    def __post_init__(self, model: Any) -> None:
+        self.head = model.lm_head  # a model may keep its decoder, and must still be freed at its last reference
 
     @property
     def can_capture(self) -> bool:
@@ -129,6 +132,6 @@ class Decoder:
         return hidden.normed(self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = self.model.lm_head(states)
+        logits = self.head(states)
         logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         return logits if self.logit_cap is None else (logits / self.logit_cap).tanh() * self.logit_cap

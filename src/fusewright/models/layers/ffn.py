@@ -70,7 +70,7 @@ class MLP:
         has_activation = type(children.get("act_fn")) is room.once(("activation", name), lambda: type(ACT2FN[name]))
         if not (has_activation and len(children) == 4 and (structure.stock_name(self.module) or "").endswith("MLP")):
             return
-        self._tables["activation"] = ACTIVATIONS[name]
+        self._tables.update(activation=ACTIVATIONS[name], keep_fp16=True)
         for part, layer in parts.items():
             self._tables[part] = moe.PackedWeight(layer.codes, layer.factors, (1, *layer.shape))
             self._tables[f"{part}_bias"] = None if layer.bias is None else layer.bias[None]

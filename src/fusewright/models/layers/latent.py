@@ -43,6 +43,12 @@ class LatentAttention:
     def bypassed(self) -> list[nn.Module]:
         return [self.module, *(norm.module for norm in (self._norm, self._q_norm) if norm is not None)]
 
+    def state_bytes(self, room: Room, capacity: int) -> int:
+        module = self.module
+        expansion = module.num_heads * (module.qk_nope_head_dim + module.v_head_dim) * module.kv_lora_rank
+        cache = room.requests * capacity * (module.kv_lora_rank + module.qk_rope_head_dim)
+        return (expansion + cache) * room.dtype.itemsize
+
     def allocate(self, room: Room, input_norm: Norm) -> None:
         module, self._cos_sin = self.module, self.rope.table(room)
         self._expansion = latent.expansion_weight(module, room.dtype)

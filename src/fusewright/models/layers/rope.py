@@ -32,6 +32,8 @@ class Rope:
         module = copy.copy(self.module)  # LongRoPE replaces its module's buffers when it is called
         module._buffers = dict(module._buffers)
         like = torch.empty(1, 1, dtype=torch.float32, device=room.device)
-        positions = torch.arange(room.capacity, device=room.device).clamp(max=room.rope_rows - 1)[None]
+        positions = torch.arange(room.capacity, device=room.device).clamp(max=(room.rope_rows or room.capacity) - 1)[
+            None
+        ]
         kind = () if self.layer_type is None else (self.layer_type,)
         return structure.angle_table(module(like, positions, *kind), self.doubled)
