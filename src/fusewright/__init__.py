@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fusewright import attention, mla, moe, norm, rope, trimul  # noqa: F401  norm has no public name
+from fusewright import attention, gdn, mla, moe, norm, rope, trimul  # noqa: F401  norm has no public name
 from fusewright.runtime.backends import Dispatch, backend, trace
 from fusewright.runtime.dry_run import warmup
 
@@ -15,6 +15,7 @@ __all__ = [
     "backend",
     "compat",
     "distributed",
+    "gdn",
     "mla",
     "models",
     "moe",
