@@ -1,0 +1,1 @@
+"""The causal depthwise convolution ahead of the gated delta rule."""

@@ -1,0 +1,43 @@
+"""The gated RMSNorm in plain PyTorch: the specification, and the CPU path."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusewright.gdn.recurrent.reference import wide
+
+GATES = "silu", "sigmoid"
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    return functional.silu(x) if activation == "silu" else x.sigmoid() if activation == "sigmoid" else x
+
+
+def slope(x: Tensor, activation: str) -> Tensor:
+    """The derivative of `activated`."""
+    s = x.sigmoid()
+    return (
+        s * (1 + x * (1 - s))
+        if activation == "silu"
+        else s * (1 - s)
+        if activation == "sigmoid"
+        else torch.ones_like(x)
+    )
+
+
+def _factor(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, gate: str) -> Tensor:
+    return (wide(x) * _factor(wide(x), eps) * wide(weight) * activated(wide(z), gate)).to(x.dtype).contiguous()
+
+
+def gradients(x: Tensor, z: Tensor, weight: Tensor, d_out: Tensor, eps: float, gate: str) -> list[Tensor]:
+    """Those of x, z and the weight."""
+    factor, d_gated = _factor(wide(x), eps), wide(d_out) * activated(wide(z), gate)
+    unit, d_unit = wide(x) * factor, d_gated * wide(weight)
+    d_x = factor * (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True))
+    d_z = wide(d_out) * unit * wide(weight) * slope(wide(z), gate)
+    d_weight = (d_gated * unit).reshape(-1, len(weight)).sum(0)
+    return [d_x.to(x.dtype).contiguous(), d_z.to(z.dtype).contiguous(), d_weight.to(weight.dtype)]

@@ -1,0 +1,1 @@
+"""The gated delta rule for a few tokens, in place on a pool of states."""

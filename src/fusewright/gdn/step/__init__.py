@@ -1,0 +1,1 @@
+"""All that lies between a gated delta net's projections in a decode step, in one launch."""
