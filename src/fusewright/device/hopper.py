@@ -103,6 +103,14 @@ def row_owner_layout(lanes, elements):
     return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, lanes * elements])
 
 
+@gluon.constexpr_function
+def store_layout(columns):
+    """A WGMMA's layout after one exchange between neighbouring lanes, so that four lanes fill a 32-byte sector."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
 @gluon.jit
 def opaque_zero(count):
     """A zero that the compiler cannot see through. Indexing by it keeps addresses from being hoisted, and spilled."""

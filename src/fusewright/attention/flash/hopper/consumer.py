@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fusewright.attention.flash import common
 from fusewright.attention.flash.common import WORD
 from fusewright.attention.flash.hopper.producer import Work, read_fields
-from fusewright.device.hopper import consumer_wait, opaque_zero, wgmma_layout
+from fusewright.device.hopper import consumer_wait, opaque_zero, store_layout, wgmma_layout
 from fusewright.device.versions import barrier, tma_store
 
 
@@ -126,14 +126,6 @@ def per_query(stream, slot, QUERIES: gl.constexpr):
     return stream.vectors[0].index(slot).load(gl.SliceLayout(0, wgmma_layout(QUERIES)))[None, :]
 
 
-@gluon.constexpr_function
-def _store_layout(columns):
-    """A WGMMA's layout after one exchange between neighbouring lanes, so that four lanes fill a 32-byte sector."""
-    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
-
-
 @gluon.jit
 def store(tensor, block, sums, factor, length, heads, FIRST: gl.constexpr, DIM: gl.constexpr):
     """Straight from registers, which leaves all shared memory to the tiles of the next block."""
@@ -159,7 +151,7 @@ def store_dk(call, block, dk, FIRST: gl.constexpr, SPEC: gl.constexpr):
 
 @gluon.jit
 def _store_part(tensor, block, tile, length, heads, FIRST: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr):
-    layout: gl.constexpr = _store_layout(tile.shape[1])
+    layout: gl.constexpr = store_layout(tile.shape[1])
     own = block.first + FIRST + gl.arange(0, 64, gl.SliceLayout(1, layout))
     columns = COLUMN + gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
     pointers, inside = common.packed_pointers(tensor, block, own, columns, length, heads, DIM)
