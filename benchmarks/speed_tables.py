@@ -283,7 +283,7 @@ def vllm(folder: Path) -> str:
     rows = (
         [
             f"`{case['name']}`",
-            case["setting"] + ("" if case["same_run"] else "; timed in another run"),
+            case["setting"],
             f"{case['ours_ms']:g}",
             f"{case['vllm_ms']:g}",
             ratio(case["vllm_ms"] / case["ours_ms"]),
