@@ -1,5 +1,6 @@
 """The causal depthwise convolution ahead of the gated delta rule, and its backward."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,8 +39,10 @@ class ConvBackward(NamedTuple):
 
 def outputs(call: Conv | ConvBackward) -> list[Output]:
     x = call.x
-    checks.tensor("x", x, checks.FLOAT_DTYPES, "batch", "tokens", "channels")
-    sequences, _, channels = x.shape
+    checks.tensor(
+        "x", x, checks.FLOAT_DTYPES, "batch", "tokens", *(("heads", "dim") if x.dim() == 4 else ("channels",))
+    )
+    sequences, channels = x.shape[0], math.prod(x.shape[2:])
     checks.tensor("weight", call.weight, checks.FLOAT_DTYPES, channels, "taps")
     checks.integer("the number of taps", call.weight.shape[1], 2, MAX_TAPS)
     checks.tensor("bias", call.bias, checks.FLOAT_DTYPES, channels)
@@ -47,7 +50,7 @@ def outputs(call: Conv | ConvBackward) -> list[Output]:
         checks.tensor("cu_seqlens", call.cu_seqlens, checks.INDEX_DTYPES, "sequences + 1")
         checks.integer("the length of cu_seqlens", call.cu_seqlens.shape[0], 1)
         if x.shape[0] != 1:
-            raise ValueError(f"x has shape {list(x.shape)}; accepted with cu_seqlens: [1, tokens, channels]")
+            raise ValueError(f"x has a batch of {x.shape[0]}; accepted with cu_seqlens: 1")
         sequences = call.cu_seqlens.shape[0] - 1
     state = sequences, channels, call.weight.shape[1] - 1
     checks.tensor("initial_state", call.initial_state, checks.FLOAT_DTYPES, *state)
@@ -102,7 +105,7 @@ def conv(
     """A causal convolution of each channel over the tokens. It computes in fp32 and rounds once.
 
     Args:
-        x: [B, T, C], in bf16, fp16 or fp32.
+        x: [B, T, C], or [B, T, heads, dim] with C = heads × dim; bf16, fp16 or fp32.
         weight: [C, W], with 2 to 8 taps. The last one multiplies the current token.
         bias: [C].
         activation: "silu" or None.
@@ -111,8 +114,8 @@ def conv(
             boundary. Tokens in no sequence are padding, whose outputs and gradients are 0.
 
     Returns:
-        The output [B, T, C] and the final state [sequences, C, W − 1], both in x's dtype. Gradients flow from both, to
-        x, the weight, the bias and the initial state.
+        The output in x's shape, and the final state [sequences, C, W − 1], both in x's dtype. Gradients flow from
+        both, to x, the weight, the bias and the initial state.
     """
     checks.option("activation", activation, ("silu", None))
     out, final = _forward(Conv(x, weight, bias, initial_state, cu_seqlens, activation or "none"))

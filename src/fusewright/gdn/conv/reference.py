@@ -39,22 +39,22 @@ def _sums(history: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def conv(call: "Conv") -> list[Tensor]:
-    x, (channels, taps) = call.x, call.weight.shape
+    x, (channels, taps) = call.x.flatten(2), call.weight.shape
     sequences = len(x) if call.cu_seqlens is None else len(call.cu_seqlens) - 1
     out, final = x.new_zeros(x.shape), x.new_empty(sequences, channels, taps - 1)
     for rows, tokens, history in _histories(x, call.initial_state, call.cu_seqlens, taps):
         out[:, tokens] = activated(_sums(history, call.weight, call.bias), call.activation)
         final[rows] = history[:, 1 - taps :].mT
-    return [out, final]
+    return [out.view(call.x.shape), final]
 
 
 def gradients(call: "ConvBackward") -> list[Tensor]:
     """Those of x, the weight, the bias and the initial state. That of a tensor which is not given is empty."""
-    x, weight, bias, state, taps = call.x, call.weight, call.bias, call.initial_state, call.weight.shape[1]
+    x, weight, bias, state, taps = call.x.flatten(2), call.weight, call.bias, call.initial_state, call.weight.shape[1]
     d_x, d_state = x.new_zeros(x.shape), x.new_empty(0) if state is None else state.new_empty(state.shape)
     d_weight, d_bias = wide(x.new_zeros(weight.shape)), wide(x.new_zeros(len(weight)))
     for rows, tokens, history in _histories(x, state, call.cu_seqlens, taps):
-        d_sums = call.d_out[:, tokens] * slope(_sums(history, weight, bias), call.activation)
+        d_sums = call.d_out[:, tokens].flatten(2) * slope(_sums(history, weight, bias), call.activation)
         d_history, length = torch.zeros_like(history), d_sums.shape[1]
         for tap in range(taps):
             d_history[:, tap : tap + length] += d_sums * weight[:, tap]
@@ -65,4 +65,5 @@ def gradients(call: "ConvBackward") -> list[Tensor]:
         d_x[:, tokens] = d_history[:, taps - 1 :]
         if state is not None:
             d_state[rows] = d_history[:, : taps - 1].mT
-    return [d_x, d_weight.to(weight.dtype), x.new_empty(0) if bias is None else d_bias.to(bias.dtype), d_state]
+    d_bias = x.new_empty(0) if bias is None else d_bias.to(bias.dtype)
+    return [d_x.view(call.x.shape), d_weight.to(weight.dtype), d_bias, d_state]

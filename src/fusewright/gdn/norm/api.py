@@ -18,7 +18,7 @@ MAX_WIDTH = 8192
 class GatedNorm(NamedTuple):
     x: Tensor
     z: Tensor
-    weight: Tensor
+    weight: Tensor | None
     eps: float
     gate: str
 
@@ -26,7 +26,7 @@ class GatedNorm(NamedTuple):
 class GatedNormBackward(NamedTuple):
     x: Tensor
     z: Tensor
-    weight: Tensor
+    weight: Tensor | None
     d_out: Tensor
     eps: float
     gate: str
@@ -52,7 +52,7 @@ def outputs(call: GatedNorm | GatedNormBackward) -> list[Output]:
         return [Output(x.shape, x.dtype)]
     checks.tensor("d_out", call.d_out, checks.FLOAT_DTYPES, *x.shape)
     checks.same_device(x=x, d_out=call.d_out)
-    return [Output(each.shape, each.dtype) for each in (x, call.z, call.weight)]
+    return [Output((0,), x.dtype) if t is None else Output(t.shape, t.dtype) for t in (x, call.z, call.weight)]
 
 
 def _gradients(saved: Saved[GatedNorm], gradients: Sequence[Any]) -> dict[str, Tensor | None]:
@@ -80,12 +80,12 @@ _forward: Operator[GatedNorm] = Operator(
 )
 
 
-def gated_norm(x: Tensor, z: Tensor, weight: Tensor, *, eps: float = 1e-6, gate: str = "silu") -> Tensor:
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor | None, *, eps: float = 1e-6, gate: str = "silu") -> Tensor:
     """weight × x / sqrt(mean(x²) + eps) × gate(z), over the last dimension. It computes in fp32 and rounds once.
 
     Args:
         x, z: [..., V], in bf16, fp16 or fp32. V is at most 8,192.
-        weight: [V].
+        weight: [V]; or None for no norm at all, which leaves x × gate(z).
         gate: "silu" or "sigmoid".
 
     Returns:

@@ -15,13 +15,16 @@ from fusewright.runtime.plan import Output
 
 
 class Step(NamedTuple):
-    qkv: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
     z: Tensor
     a: Tensor
     b: Tensor
     conv_states: Tensor
     states: Tensor
     slots: Tensor | None
+    positions: Tensor | None
     conv_weight: Tensor
     conv_bias: Tensor | None
     a_log: Tensor
@@ -32,26 +35,23 @@ class Step(NamedTuple):
     eps: float
     gate: str
 
-    @property
-    def key_heads(self) -> int:
-        _, heads, value_dim, key_dim = self.states.shape
-        return (self.qkv.shape[2] - heads * value_dim) // (2 * key_dim)
-
 
 def outputs(call: Step) -> list[Output]:
     floats = checks.FLOAT_DTYPES
-    checks.tensor("qkv", call.qkv, floats, "batch", "tokens", "channels")
-    batch, tokens, channels = call.qkv.shape
+    checks.tensor("q", call.q, floats, "batch", "tokens", "key_heads", "key_dim")
+    (batch, tokens, key_heads, key_dim), dtype = call.q.shape, call.q.dtype
+    checks.tensor("k", call.k, (dtype,), *call.q.shape)
+    checks.shape("states", call.states, "slots", "value_heads", "value_dim", key_dim)
     check_pool(call.states, call.slots, batch, tokens)
-    (slots, heads, value_dim, key_dim), key_heads = call.states.shape, call.key_heads
-    if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * key_dim + heads * value_dim:
-        raise ValueError(
-            f"qkv has {channels} channels; accepted with these states: 2 × key heads × {key_dim} + {heads} × "
-            f"{value_dim}, where the key heads divide {heads}"
-        )
-    checks.tensor("z", call.z, floats, batch, tokens, heads, value_dim)
-    for name in "a", "b":
-        checks.tensor(name, getattr(call, name), floats, batch, tokens, heads)
+    slots, heads, value_dim, _ = call.states.shape
+    if not key_heads or heads % key_heads:
+        raise ValueError(f"states has {heads} heads; accepted: a multiple of q's {key_heads}")
+    for name, width in ("v", [value_dim]), ("z", [value_dim]), ("a", []), ("b", []):
+        given = getattr(call, name)
+        by_head = (key_heads, heads // key_heads) if given.dim() == 4 + len(width) else (heads,)
+        checks.tensor(name, given, (dtype,) if name == "v" else floats, batch, tokens, *by_head, *width)
+    checks.tensor("positions", call.positions, checks.INDEX_DTYPES, batch, tokens)
+    channels = 2 * key_heads * key_dim + heads * value_dim
     checks.tensor("conv_weight", call.conv_weight, floats, channels, "taps")
     checks.integer("the number of taps", call.conv_weight.shape[1], 2, MAX_TAPS)
     checks.tensor("conv_states", call.conv_states, floats, slots, channels, call.conv_weight.shape[1] - 1)
@@ -61,7 +61,7 @@ def outputs(call: Step) -> list[Output]:
     if not 0 < call.max_beta <= 2:
         raise ValueError(f"max_beta is {call.max_beta}; accepted: a positive number up to 2")
     checks.same_device(**{name: getattr(call, name) for name in STEP.tensor_names})
-    return [Output(call.z.shape, call.qkv.dtype)]
+    return [Output((batch, tokens, heads, value_dim), dtype)]
 
 
 def _guard(call: Step) -> Callable[[Step], None]:
@@ -83,7 +83,9 @@ STEP: Operator[Step] = Operator(
 
 
 def step(
-    qkv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     z: Tensor,
     a: Tensor,
     b: Tensor,
@@ -96,6 +98,7 @@ def step(
     dt_bias: Tensor,
     norm_weight: Tensor,
     conv_bias: Tensor | None = None,
+    positions: Tensor | None = None,
     scale: float | None = None,
     max_beta: float = 1.0,
     eps: float = 1e-6,
@@ -106,19 +109,22 @@ def step(
     It updates `conv_states[slots]` and `states[slots]`, computes in fp32, rounds once, and has no backward.
 
     Args:
-        qkv: [B, T, C] before the convolution: all heads of q, then of k, then of v. bf16, fp16 or fp32.
-        z: [B, T, value heads, V], the norm's gate.
+        q, k: [B, T, key heads, K] before the convolution, in bf16, fp16 or fp32.
+        v, z: [B, T, value heads, V]. z is the norm's gate.
         a, b: [B, T, value heads]. g = −exp(a_log) × softplus(a + dt_bias), and beta = max_beta × sigmoid(b).
-        conv_states: [slots, C, W − 1], as `conv` returns them.
+            In these four, the value heads may be two dimensions, [key heads, value heads of each].
+        conv_states: [slots, C, W − 1], as `conv` returns them. The channels are all of q's, then k's, then v's.
         states: fp32 [slots, value heads, V, K], as `chunk` returns them.
         slots: [B], or None, as in `recurrent`.
         conv_weight, conv_bias: [C, W] and [C]. A SiLU follows the convolution.
         a_log, dt_bias: [value heads].
+        positions: [B, T]. A token at 0 starts from zeros, whatever its slot holds. One below 0 is padding, which
+            changes no state and gives zeros.
         norm_weight, eps, gate: as in `gated_norm`.
         scale: of q. The default is K^-0.5.
 
     Returns:
-        [B, T, value heads, V], in qkv's dtype.
+        [B, T, value heads, V], in v's dtype.
     """
     checks.tensors(states=states)
     if not (type(eps) is float and type(max_beta) is float):
@@ -126,7 +132,7 @@ def step(
         checks.number("max_beta", max_beta)
     checks.instance("gate", gate, str, '"silu" or "sigmoid"')
     call = Step(
-        qkv, z, a, b, conv_states, states, slots, conv_weight, conv_bias, a_log, dt_bias, norm_weight,
+        q, k, v, z, a, b, conv_states, states, slots, positions, conv_weight, conv_bias, a_log, dt_bias, norm_weight,
         query_scale(scale, states.shape[-1] if states.dim() else 1), float(max_beta), float(eps), gate,
     )  # fmt: skip
     return STEP(call)[0]

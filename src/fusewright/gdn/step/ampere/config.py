@@ -1,0 +1,17 @@
+"""Tile sizes of the one-token kernel."""
+
+from typing import NamedTuple
+
+from fusewright.gdn.step.api import Step
+from fusewright.runtime.target import Target
+
+
+class Config(NamedTuple):
+    block_v: int  # rows of a state in a tile
+    depth: int  # tiles whose loads are under way
+    num_warps: int
+    prefetch: bool
+
+
+def choose(call: Step, target: Target) -> Config:
+    return Config(64, 3, 16, target.has_pdl and len(call.q) * call.q.shape[2] <= target.num_sms)
