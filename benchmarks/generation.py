@@ -17,9 +17,11 @@ import gc
 import json
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from unittest import mock
 
 import random_models
 import steps
@@ -145,12 +147,12 @@ def read_rate(device: torch.device) -> float:
 def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     """Compares a replayed step's logits with the model's own forward, and with that forward after another history.
 
-    Where the two choose other experts for the last token, as at a near tie, the forward takes the step's choice.
+    Where the two choose other experts for any token, as at a near tie, the forward takes our choice. In a deep random
+    model each such flip causes more, until even two runs of plain PyTorch in different dtypes have little in common.
     """
-    device, routes, flips = ids.device, {}, []
+    device, tokens, calls, flips = ids.device, ids[:, 0].clone(), defaultdict(list), []
     decoder, _, obstacle = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, True)
     assert obstacle is None, obstacle
-    logits, tokens = decoder.prefill(list(ids[:, :-CHECKED_STEPS].cpu())).clone(), ids[:, 0].clone()
 
     def step() -> None:
         logits.copy_(decoder.step(tokens))
@@ -163,21 +165,31 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
                     hooks.enter_context(module.register_forward_pre_hook(hook))
             yield
 
+    def note(experts: Any, given: tuple[Tensor, ...]) -> None:
+        calls[experts].append(given[1:3])
+
     def follow(experts: Any, given: tuple[Tensor, ...]) -> None:
-        (_, their_ids, their_weights), (our_ids, our_weights) = given, routes[experts]
-        flips.append(set(their_ids[-1].tolist()) != set(our_ids[-1].tolist()))
-        if flips[-1]:
-            their_ids[-1], their_weights[-1] = our_ids[-1], our_weights[-1]
+        (_, their_ids, their_weights), (our_ids, our_weights) = given, map(torch.cat, zip(*taken[experts], strict=True))
+        differs = (their_ids.sort().values != our_ids.sort().values).any(1)
+        their_ids[differs], their_weights[differs] = our_ids[differs], our_weights[differs]
+        flips.append(bool(differs[-1]))
 
     def gap(history: Tensor) -> float:
         theirs = model(history[None], use_cache=False, logits_to_keep=1).logits[0, -1].float()
         return ((logits[-1] - theirs).norm() / theirs.norm()).item()
 
+    with hooked(note), mock.patch.object(decoder.decoder, "states", wraps=decoder.decoder.states) as states:
+        logits = decoder.prefill(list(ids[:, :-CHECKED_STEPS].cpu())).clone()
+    is_last = torch.cat([call.args[0].requests for call in states.call_args_list]) == row.batch - 1
+    taken = {key: [[torch.cat(part)[is_last] for part in zip(*calls.pop(key), strict=True)]] for key in list(calls)}
     advance = replay.Replayed(step, device) if device.type == "cuda" else step
-    with hooked(lambda experts, given: routes.update({experts: given[1:3]})):  # a replay refills these tensors
-        for column in ids[:, -CHECKED_STEPS:].T:
+    with hooked(note):
+        for index, column in enumerate(ids[:, -CHECKED_STEPS:].T):
             tokens.copy_(column)
-            advance()
+            advance()  # the first runs and is then captured, and a replay refills the capture's tensors
+            routes = {experts: noted[-1 if index else 0] for experts, noted in calls.items()}
+            for experts, route in routes.items():
+                taken[experts].append([part[-1:].clone() for part in route])
     with hooked(follow):
         figures: dict[str, Any] = dict(logit_gap=gap(ids[-1]))
     other = torch.cat([(ids[-1, :-1] + 1) % model.config.vocab_size, ids[-1, -1:]])
