@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -77,6 +79,7 @@ def test_one_length_for_all(device, length):
         (dict(cache_seqlens=None), "cache_seqlens is None"),
         (dict(v=None), "v is a NoneType"),
         (dict(rotary_cos=torch.ones(12, 8)), "rotary_sin is a NoneType"),
+        (dict(rotary_cos=torch.ones(3, 8), rotary_sin=torch.ones(3, 8)), "rotary_cos, holds 3; accepted: 0 to 2"),
         (dict(softcap=-1.0), "soft_cap is -1.0"),
         (dict(cache_batch_idx=torch.ones(2).int(), block_table=torch.ones(2, 1).int()), "cache_batch_idx is given"),
     ],
@@ -86,3 +89,42 @@ def test_bad_input_raises_before_anything_is_written(named, message):
     with pytest.raises((ValueError, TypeError), match=message):
         flash_attn_with_kvcache(random("cpu", 2, 1, 4, 32), *caches, **dict(k=k, v=v, cache_seqlens=3) | named)
     assert not caches.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("addressing", ["dense", "indexed", "paged"])
+@pytest.mark.parametrize("queries, new", [(1, 0), (5, 0), (1, 1), (5, 5)])
+def test_against_flash_attention_3(device, options, addressing, queries, new):
+    """vLLM's build, which has no `flash_attn_with_kvcache` and cannot append. So new tokens are placed here."""
+    theirs = pytest.importorskip("vllm.vllm_flash_attn")
+    if not theirs.is_fa_version_supported(3):
+        pytest.skip(theirs.fa_version_unsupported_reason(3))
+    from vllm.vllm_flash_attn.ops.triton.rotary import apply_rotary
+
+    page_size, pages = (16, 40) if addressing == "paged" else (640, 1)
+    q, (k, v) = random(device, 4, queries, 8, 64), random(device, 2, 4, new, 2, 64)
+    caches, before = random(device, 2, 4 * pages, page_size, 2, 64), torch.tensor([635, 0, 2, 77], device=device).int()
+    table = (torch.arange if addressing == "dense" else torch.randperm)(4 * pages).view(4, pages).int().to(device)
+    named = dict(dense={}, indexed=dict(cache_batch_idx=table[:, 0]), paged=dict(block_table=table))[addressing]
+    their_q, their_caches, their_options = q, caches.clone(), dict(options)
+    interleaved = their_options.pop("rotary_interleaved", True)
+    if new:
+        angles = random(device, 640, 16) * 3
+        named |= dict(k=k, v=v, rotary_cos=angles.cos(), rotary_sin=angles.sin())
+        rotate = partial(
+            apply_rotary, cos=angles.cos(), sin=angles.sin(), seqlen_offsets=before, interleaved=interleaved
+        )
+        their_q = rotate(q) if options else rotate(q.view(4, 1, -1, 64)).view_as(q)
+        places = before[:, None].long() + torch.arange(new, device=device)
+        their_caches[:, table.gather(1, places // page_size), places % page_size] = torch.stack([rotate(k), v])
+
+    out, lse = flash_attn_with_kvcache(q, *caches, cache_seqlens=before, return_softmax_lse=True, **named, **options)
+    their_out, their_lse = theirs.flash_attn_varlen_func(
+        their_q.flatten(0, 1), *their_caches, queries, torch.arange(5, device=device).int() * queries, 640,
+        seqused_k=before + new, block_table=table, return_softmax_lse=True, fa_version=3, num_splits=1, **their_options,
+    )  # fmt: skip
+    torch.testing.assert_close(caches, their_caches)
+    their_lse = their_lse.view(8, 4, queries).transpose(0, 1)
+    assert torch.equal(lse == torch.inf, their_lse.isinf())  # no key is seen; the sign is not compared
+    assert_agree(out, lse, (their_out.view_as(q), their_lse.masked_fill(their_lse.isinf(), torch.inf)))

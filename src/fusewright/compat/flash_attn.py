@@ -146,6 +146,9 @@ def _append(
     checks.integer("the number of tokens in k", tokens, 0, call.capacity)
     if not torch.compiler.is_compiling() and (q.is_cpu or checks.indices_wanted()):
         checks.within("cache_seqlens", before, 0, call.capacity - tokens)
+        if cos is not None:
+            last = before + max(tokens, queries if in_order else 1) - 1
+            checks.within("cache_seqlens plus the new tokens, as rows of rotary_cos,", last, 0, len(cos) - 1)
     if requests and tokens:
         positions = before + torch.arange(tokens, device=q.device)
         places = positions.clamp(0, call.capacity - 1)
