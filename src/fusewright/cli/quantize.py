@@ -1,6 +1,7 @@
 """`fusewright quantize`."""
 
 import enum
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +42,8 @@ def quantize(
     revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
 ) -> None:
     """Quantise a model into a checkpoint in MLX's layout."""
-    with common.user_errors():
+    with common.user_errors(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **named: typer.echo(f"Warning: {message}", err=True)
         try:
             folder = api.quantize(
                 model, out, bits=bits, group_size=group_size, widths=_widths(width or []), device=device,

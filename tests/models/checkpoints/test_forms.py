@@ -110,6 +110,18 @@ def test_the_commands_take_them(model_type, original, tmp_path):
     assert direct.stdout == saved.stdout and "w" in saved.stdout
 
 
+@pytest.mark.filterwarnings("always:mlx-lm ignores")
+def test_the_command_warns_in_one_line(original, edited, tmp_path):
+    from typer.testing import CliRunner
+
+    from fusewright.cli import app
+
+    result = CliRunner().invoke(app, ["quantize", str(edited(original("llama"), hidden_act="gelu")), str(tmp_path)])
+    assert result.exit_code == 0
+    assert "Warning: mlx-lm ignores hidden_act='gelu', so this save is marked for it to refuse" in result.stderr
+    assert "UserWarning" not in result.stderr
+
+
 def test_a_tensor_of_no_known_tower_is_refused(original, edited):
     folder = edited(original("gemma3"), lambda tensors: tensors.update({"audio_tower.weight": torch.ones(2)}))
     with pytest.raises(ValueError, match="audio_tower.weight has no place"):
@@ -145,6 +157,12 @@ def test_a_scaled_embedding_follows_a_cast(original, logits, tmp_path):
         ("gemma4_text", dict(use_bidirectional_attention="all"), "use_bidirectional_attention is 'all'"),
         ("gemma4_text", dict(hidden_activation="relu"), "hidden_activation is 'relu'"),
         ("gemma4_text", dict(rope_parameters=dict(full_attention=dict(rope_type="su"))), "rope_parameters is 'su'"),
+        ("gemma4_text", dict(top_k_experts=9), "top_k_experts is 9; accepted: 1 to num_experts, 8"),
+        ("gemma3_text", dict(sliding_window_pattern=0), "sliding_window_pattern is 0"),
+        ("ministral3", dict(rope_parameters=dict(rope_type="default", rope_theta=5.0)), "lack llama_4_scaling_beta"),
+        ("glm4_moe_lite", dict(mlp_layer_types=["dense", "dense", "moe"]), "mlp_layer_types is 'moe'"),
+        ("smollm3", dict(no_rope_layers=[1]), "no_rope_layers is .1.; accepted: an entry for each layer"),
+        ("minimax_m2", dict(rotary_dim=128), "partial_rotary_factor. is 2.0; accepted: 0 to 1"),
         ("minimax_m2", dict(scoring_func="softmax"), "scoring_func is 'softmax'"),
         ("minimax", dict(architectures=["MiniMaxForCausalLM"]), "architectures is .'MiniMaxForCausalLM"),
         ("phi3", dict(rope_traditional=True), "rope_traditional is True"),

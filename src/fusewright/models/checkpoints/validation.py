@@ -13,7 +13,8 @@ SIZES = (
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",
     "max_position_embeddings", "kv_lora_rank", "q_lora_rank", "v_head_dim", "decoder_sparse_step",
     "full_attention_interval", "linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim",
-    "global_head_dim", "num_global_key_value_heads", "top_k_experts",
+    "global_head_dim", "num_global_key_value_heads", "top_k_experts", "sliding_window_pattern",
+    "no_rope_layer_interval",
 )  # fmt: skip
 COUNTS = (
     "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "n_routed_experts", "num_experts",
@@ -102,6 +103,15 @@ def check_config(config: Any, architecture: Architecture) -> None:
     _require(pad is None or -words <= pad < words, "pad_token_id", pad, f"an id below vocab_size, {words}")
     for rope in ropes(config.rope_parameters):
         _require(rope.get("rope_theta") is not None, "rope_theta", None, "a number")
+        share = rope.get("partial_rotary_factor") or 0
+        _require(0 <= share <= 1, "the share of a head that RoPE turns (partial_rotary_factor)", share, "0 to 1")
+    if getattr(config, "enable_moe_block", False):
+        count, most = config.top_k_experts, config.num_experts or 0
+        _require(count in range(1, most + 1), "top_k_experts", count, f"1 to num_experts, {most}")
+    for kind in getattr(config, "mlp_layer_types", None) or ():
+        checks.option("an entry of mlp_layer_types", kind, ("dense", "sparse"))
+    if (turned := getattr(config, "no_rope_layers", None)) is not None:
+        _require(len(turned) >= config.num_hidden_layers, "no_rope_layers", turned, "an entry for each layer")
     for name in ("first_k_dense_replace", "v_head_dim"):
         _require(getattr(config, name, 0) is not None, name, None, "a number")
     heads, shared = config.num_attention_heads, vars(config).get("num_key_value_heads")  # some layers may have others
