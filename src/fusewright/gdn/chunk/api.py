@@ -147,7 +147,7 @@ BACKWARD = Operator(
     ChunkBackward,
     backward_outputs,
     reference.backward,
-    package=__package__,
+    package=f"{__package__}.backward",
     label="gdn.chunk",
     results=None,
     backward=Backward(_refuse_second_derivative, saves=()),

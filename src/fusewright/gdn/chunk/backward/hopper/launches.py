@@ -1,0 +1,77 @@
+"""The Hopper backward's launches and TMA descriptors. Importing this needs Triton."""
+
+from torch import Tensor
+
+from fusewright.gdn.chunk.api import ChunkBackward
+from fusewright.gdn.chunk.backward.hopper.config import Config
+from fusewright.gdn.chunk.backward.hopper.qk import gdn_backward_qk
+from fusewright.gdn.chunk.backward.hopper.scan import gdn_backward_scans
+from fusewright.gdn.chunk.backward.steps import CHUNK, TILE, Steps, strided
+from fusewright.runtime.plan import Plan, Tma
+
+DIM = 128
+VECTOR_BOX = 256  # the longest that TMA takes
+
+
+def _tokens(plan: Plan, tensor: Tensor, tokens: int, columns: int = DIM) -> Tma:
+    return plan.tma(tensor.transpose(0, 1), (1, tokens, columns))
+
+
+def _vectors(plan: Plan, tensor: Tensor) -> Tma:
+    return plan.tma(tensor.view(-1), (VECTOR_BOX,), swizzle=0)
+
+
+def _scans(plan: Plan, steps: Steps, config: Config) -> None:
+    rows = config.scan_rows
+    steps.launch(
+        gdn_backward_scans,
+        (steps.sequences * steps.spec.heads * DIM // rows, 2),
+        num_warps=rows // 16,
+        q_desc=_tokens(plan, steps.q, CHUNK),
+        k_desc=_tokens(plan, steps.k, CHUNK),
+        v_desc=_tokens(plan, steps.v, CHUNK, rows),
+        d_out_desc=_tokens(plan, steps.d_out, CHUNK, rows),
+        inverse_desc=plan.tma(steps.inverses, (1, CHUNK, CHUNK)),
+        scores_desc=plan.tma(steps.scores, (1, CHUNK, CHUNK)),
+        factors_desc=_vectors(plan, steps.factors),
+        errors_desc=_tokens(plan, steps.errors, CHUNK, rows),
+        dv_desc=_tokens(plan, steps.dv, CHUNK, rows),
+        states_desc=plan.tma(steps.states, (1, rows, DIM)),
+        d_states_desc=plan.tma(steps.d_states, (1, rows, DIM)),
+        errors=steps.errors,
+        dv=steps.dv,
+        **steps.scan_ends(),
+        STAGES=config.stages,
+        REVERSE_STAGES=config.reverse_stages,
+    )
+
+
+def _qk(plan: Plan, steps: Steps, config: Config) -> None:
+    tensors = {"q": steps.q, "k": steps.k, "errors": steps.errors, "dv": steps.dv, "d_out": steps.d_out}
+    items = steps.slots * steps.spec.key_heads
+    steps.launch(
+        gdn_backward_qk,
+        (min(items, plan.target.num_sms),),
+        maxnreg=168,
+        **{f"{name}_desc": _tokens(plan, tensor, TILE) for name, tensor in tensors.items()},
+        states_desc=plan.tma(steps.states, (1, DIM, DIM)),
+        d_states_desc=plan.tma(steps.d_states, (1, DIM, DIM)),
+        levels_desc=_vectors(plan, steps.levels),
+        prefetched=tuple(map(strided, tensors.values())),
+        dq=steps.dq,
+        dk=steps.dk,
+        dots=steps.dots,
+        last_levels=steps.last_levels,
+        table=steps.table,
+        items=items,
+        PREFETCH=config.prefetch,
+        REGISTERS=config.registers,
+    )
+
+
+def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
+    steps = Steps(plan, call)
+    steps.prepare()
+    _scans(plan, steps, config)
+    _qk(plan, steps, config)
+    steps.finish()

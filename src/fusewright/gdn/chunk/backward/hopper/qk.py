@@ -1,0 +1,423 @@
+"""The gradients of q and k, and the dot products that give those of the gates. Every tile is independent.
+
+Tile: 128 tokens of one key head. Its value heads follow each other, in three phases each: the queries' reads, the keys'
+    reads, and the keys' writes. The writes compute their scores transposed, so all scores feed WGMMAs from registers.
+Warp roles: two consumer warpgroups own 64 tokens each, and a producer starts the TMA copies. Blocks are persistent.
+Shared memory: 226 KiB, for one each of q, k, the errors, dv, the output's gradient, the state and its gradient. Nothing
+    has two slots. Each is refilled as soon as its last phase has read it, from L2 if it is needed again soon.
+Barriers: a pipeline for each of those seven, and one that joins the consumers once they have cleared a short tile.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from fusewright.device.hopper import (
+    consumer_release,
+    consumer_wait,
+    make_barriers,
+    make_pipeline,
+    prefetch,
+    producer_acquire,
+    store_layout,
+    wgmma_layout,
+)
+from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
+from fusewright.device.versions import barrier, tma_load
+from fusewright.gdn.chunk.common import L2NORM_EPS
+from fusewright.gdn.chunk.backward.hopper.tiles import DIM, as_operand, clear_rows, matrix, widen
+from fusewright.gdn.chunk.backward import common
+from fusewright.gdn.chunk.backward.common import CHUNK, TILE, tile_at
+
+
+class Buffer(NamedTuple):
+    tile: Any
+    pipeline: Any
+
+
+class Inputs(NamedTuple):
+    """TMA descriptors, or their buffers."""
+
+    q: Any
+    k: Any
+    errors: Any
+    dv: Any
+    d_out: Any
+    state: Any
+    d_state: Any
+    levels: Any  # they arrive with the errors
+
+
+@gluon.jit
+def _buffer(descriptor):
+    tile = gl.allocate_shared_memory(descriptor.dtype, [1] + descriptor.block_shape, descriptor.layout)
+    return Buffer(tile, make_pipeline(1, 1, 2))
+
+
+@gluon.jit
+def _fetch(descriptor, buffer, turn, index, row, MORE_BYTES: gl.constexpr = 0):
+    arrival = buffer.pipeline.full.index(producer_acquire(buffer.pipeline, turn))
+    mbarrier.expect(arrival, descriptor.block_type.nbytes + MORE_BYTES)
+    tma_load(descriptor, [index, row, 0], arrival, buffer.tile.index(0))
+    return arrival
+
+
+@gluon.jit
+def _prefetch(tensor, row, count, head, HOW: gl.constexpr):
+    start, row_stride, head_stride = tensor
+    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    pointers = start + (row + rows).to(gl.int64) * row_stride + gl.cast(head, gl.int64) * head_stride
+    if HOW == 0:
+        prefetch(pointers, 2 * DIM, rows < count)
+    else:
+        pointers = (
+            start
+            + (row + gl.minimum(rows, count - 1)).to(gl.int64) * row_stride
+            + gl.cast(head, gl.int64) * head_stride
+        )
+        for part in gl.static_range(1 << HOW):
+            gl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1];", "=r,l", [pointers + part * (DIM >> HOW)], gl.int32, False, 1
+            )
+
+
+@gluon.jit
+def _produce(sources, buffers, tensors, work, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
+    """It refills the buffers in the order in which they become free."""
+    q, k, errors, dv, d_out = tensors
+    table, tokens, items = work
+    GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
+    round = 0
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
+        row, count = tile_at(table, slot, tokens)
+        if count > 0:
+            for member in range(GROUP):
+                head, turn = key_head * GROUP + member, round * GROUP + member
+                entry = slot * SPEC.heads + head
+                if PREFETCH % 4 == 3:
+                    _prefetch(errors, row, count, head, PREFETCH // 4)
+                    _prefetch(d_out, row, count, head, PREFETCH // 4)
+                _fetch(sources.state, buffers.state, turn, entry, 0)
+                if PREFETCH % 4 == 1 or PREFETCH % 4 == 2:
+                    _prefetch(errors, row, count, head, PREFETCH // 4)
+                if PREFETCH % 4 == 2:
+                    _prefetch(d_out, row, count, head, PREFETCH // 4)
+                if PREFETCH % 4 > 0 and member == 0:
+                    _prefetch(k, row, count, key_head, PREFETCH // 4)
+                    _prefetch(q, row, count, key_head, PREFETCH // 4)
+                _fetch(sources.d_state, buffers.d_state, turn, entry, 0)
+                if PREFETCH % 4 > 1:
+                    _prefetch(dv, row, count, head, PREFETCH // 4)
+                _fetch(sources.d_out, buffers.d_out, turn, head, row)
+                arrival = _fetch(sources.errors, buffers.errors, turn, head, row, 4 * TILE * 4)
+                for part in gl.static_range(2):
+                    tma_load(sources.levels, [(2 * entry + part) * 2 * TILE], arrival, buffers.levels.index(part))
+                _fetch(sources.dv, buffers.dv, turn, head, row)
+                if member == 0:
+                    _fetch(sources.k, buffers.k, round, key_head, row)
+                    _fetch(sources.q, buffers.q, round, key_head, row)
+            round += 1
+
+
+@gluon.jit
+def _zero():
+    """What is made from it stays where it is written. Hoisted out of the loops, it would spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _whole(buffer):
+    return matrix(buffer.tile, _zero())
+
+
+@gluon.jit
+def _half(buffer, HALF: gl.constexpr):
+    return _whole(buffer).slice(HALF * CHUNK, CHUNK)
+
+
+@gluon.jit
+def _values(buffer, HALF: gl.constexpr):
+    return widen(_half(buffer, HALF).load(wgmma_layout(DIM)))
+
+
+@gluon.jit
+def _level(buffers, ROW: gl.constexpr, HALF: gl.constexpr, AXIS: gl.constexpr, COLUMNS: gl.constexpr):
+    """64 tokens' levels, along that axis of a product with so many columns."""
+    vector = buffers.levels.index(ROW // 2).slice(ROW % 2 * TILE + HALF * CHUNK, CHUNK)
+    return gl.expand_dims(vector.load(gl.SliceLayout(1 - AXIS, wgmma_layout(COLUMNS))), 1 - AXIS)
+
+
+@gluon.jit
+def _start(left, right):
+    COLUMNS: gl.constexpr = right.shape[1]
+    zeros = gl.zeros([CHUNK, COLUMNS], gl.float32, wgmma_layout(COLUMNS))
+    return warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_scores(left, right, HALF: gl.constexpr, OTHER: gl.constexpr):
+    return _start(_half(left, HALF), _half(right, OTHER).permute((1, 0)))
+
+
+@gluon.jit
+def _diagonals():
+    """Two terms whose difference is a score's row less its column: one number for each thread, and constants."""
+    LAYOUT: gl.constexpr = wgmma_layout(CHUNK)
+    rows, columns = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
+    rows, columns = rows[:, None], columns[None, :]
+    return (rows & ~8) - (columns & 6) + _zero(), (columns & ~6) - (rows & 8)
+
+
+@gluon.jit
+def _weigh(
+    scores,
+    buffers,
+    LEVEL: gl.constexpr,
+    READER: gl.constexpr,
+    WRITER: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    SPEC: gl.constexpr,
+):
+    """Both ways round must give the same bits but for beta's power, so that they cancel in the gradient of g."""
+    AXIS: gl.constexpr = 1 if TRANSPOSED else 0  # of the readers
+    exponents = _level(buffers, LEVEL, READER, AXIS, CHUNK) - _level(
+        buffers, common.WRITE_LEVEL, WRITER, 1 - AXIS, CHUNK
+    )
+    if READER == WRITER:
+        FIRST: gl.constexpr = 0 if LEVEL == common.QUERY_LEVEL else 1  # a query also reads its own token's write
+        own, fixed = _diagonals()
+        exponents = gl.where(own <= fixed - FIRST if TRANSPOSED else own >= fixed + FIRST, exponents, float("-inf"))
+    scores *= gl.exp2(exponents)
+    if not TRANSPOSED:
+        scores *= _level(buffers, common.POWER, WRITER, 1, CHUNK)
+    scores *= SPEC.sign if LEVEL == common.QUERY_LEVEL else -1.0
+    return as_operand(scores.to(buffers.k.tile.dtype), wgmma_layout(DIM))
+
+
+@gluon.jit
+def _store_dot(dots, ROW: gl.constexpr, products):
+    sums = gl.sum(products, 1)
+    gl.store(dots + ROW * TILE + gl.arange(0, CHUNK, sums.type.layout), sums)
+
+
+@gluon.jit
+def _pack(values, DTYPE: gl.constexpr):
+    """Two numbers to a register. A 16-bit tensor that a loop carries would take a register for each."""
+    low, high = gl.split(values.reshape([CHUNK, DIM // 2, 2]))
+    ASM: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    pairs = gl.inline_asm_elementwise(ASM, "=r,r,r", [low, high], gl.int32, True, 1)
+    # The assembler would put the rounding off, and spill, were it not for this store. No grid makes it happen.
+    PIN: gl.constexpr = """{
+        .reg .pred never; .reg .b32 height;
+        mov.u32 height, %nctaid.y;
+        setp.eq.u32 never, height, 2;
+        @never st.shared.v4.b32 [height], {$0, $1, $2, $3};
+    }"""
+    return gl.inline_asm_elementwise(PIN, "=r,=r,=r,=r,0,1,2,3", [pairs], gl.int32, False, 4)
+
+
+@gluon.jit
+def _unpack(pairs, DTYPE: gl.constexpr):
+    if DTYPE == gl.bfloat16:
+        low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
+    else:
+        low = pairs.to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
+        high = (pairs >> 16).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
+    return gl.convert_layout(gl.join(low, high).reshape([CHUNK, DIM]), wgmma_layout(DIM), assert_trivial=True)
+
+
+@gluon.jit
+def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """The gradient of the queries, or that of the keys where they read the state."""
+    LEVEL: gl.constexpr = common.KEY_LEVEL if KEYS else common.QUERY_LEVEL
+    upstream, own = buffers.dv if KEYS else buffers.d_out, buffers.k if KEYS else buffers.q
+    consumer_wait(upstream.pipeline, turn)
+    total = _start(_half(upstream, HALF), _whole(buffers.state))
+    if KEYS:
+        consumer_wait(buffers.d_state.pipeline, turn)
+        _store_dot(dots, common.STATE_DOT, _values(buffers.state, HALF) * _values(buffers.d_state, HALF))
+    else:
+        consumer_wait(buffers.errors.pipeline, turn)
+    pending = _start_scores(upstream, buffers.errors, HALF, HALF)
+    factors = gl.exp2(_level(buffers, LEVEL, HALF, 0, DIM)) * (-1.0 if KEYS else SPEC.sign)
+    total = warpgroup_mma_wait(1, deps=[total]) * factors
+    if KEYS:
+        consumer_release(buffers.state.pipeline, 0)
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    if KEYS:
+        own_part, fixed = _diagonals()
+        _store_dot(dots, common.ERROR_DOT, gl.where(own_part == fixed, scores, 0.0))
+    operand = _weigh(scores, buffers, LEVEL, HALF, HALF, False, SPEC)
+    if HALF == 1:
+        pending = _start_scores(upstream, buffers.errors, 1, 0)
+    if not KEYS:
+        consumer_wait(buffers.k.pipeline, round)
+    total = warpgroup_mma(operand, _half(buffers.k, HALF), total, is_async=True)
+    if HALF == 1:
+        earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, LEVEL, 1, 0, False, SPEC)
+        total = warpgroup_mma(earlier, _half(buffers.k, 0), total, is_async=True)
+        total, operand, earlier = warpgroup_mma_wait(0, deps=[total, operand, earlier])
+    else:
+        total, operand = warpgroup_mma_wait(0, deps=[total, operand])
+    if not KEYS:
+        consumer_wait(buffers.q.pipeline, round)
+    _store_dot(dots, common.READ_DOT if KEYS else common.QUERY_DOT, total * _values(own, HALF))
+    return total
+
+
+@gluon.jit
+def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """The gradient of the keys where they write. It takes the queries that read them, and then the keys."""
+    CHUNKS: gl.constexpr = 2 - HALF  # of readers
+    total = _start(_half(buffers.errors, HALF), _whole(buffers.d_state))
+    pending = _start_scores(buffers.errors, buffers.d_out, HALF, HALF)
+    factors = gl.exp2(last_level - _level(buffers, common.WRITE_LEVEL, HALF, 0, DIM))
+    powers = _level(buffers, common.POWER, HALF, 0, DIM)
+    total = warpgroup_mma_wait(1, deps=[total]) * factors
+    consumer_release(buffers.d_state.pipeline, 0)
+    _store_dot(dots, common.LATER_DOT, total * _values(buffers.k, HALF))
+    running = ()
+    for part in gl.static_range(2 * CHUNKS):
+        scores = warpgroup_mma_wait(len(running), deps=[pending])
+        if part == CHUNKS - 1:
+            consumer_release(buffers.d_out.pipeline, 0)
+        if part < CHUNKS:
+            operand = _weigh(scores, buffers, common.QUERY_LEVEL, HALF + part, HALF, True, SPEC)
+        else:
+            operand = _weigh(scores, buffers, common.KEY_LEVEL, HALF + part - CHUNKS, HALF, True, SPEC)
+        if part > 0:
+            total, _ = warpgroup_mma_wait(0, deps=[total, running[0]])
+        if part + 1 < 2 * CHUNKS:
+            upstream = buffers.d_out if part + 1 < CHUNKS else buffers.dv
+            pending = _start_scores(buffers.errors, upstream, HALF, HALF + (part + 1) % CHUNKS)
+        readers = _half(buffers.q if part < CHUNKS else buffers.k, HALF + part % CHUNKS)
+        total, running = warpgroup_mma(operand, readers, total, is_async=True), (operand,)
+    consumer_release(buffers.errors.pipeline, 0)
+    mbarrier.arrive(buffers.dv.pipeline.free.index(0))
+    total, _ = warpgroup_mma_wait(0, deps=[total, running[0]])
+    _store_dot(dots, common.WRITE_DOT, total * _values(buffers.k, HALF))
+    return total * powers
+
+
+@gluon.jit
+def _clear(buffer, turn, count, HALF: gl.constexpr):
+    consumer_wait(buffer.pipeline, turn)
+    clear_rows(_half(buffer, HALF), count - HALF * CHUNK)
+
+
+@gluon.jit
+def _finish(pairs, buffer, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """Releases q or k. An l2norm takes away the part of the gradient that lies along the vector."""
+    DTYPE: gl.constexpr = buffer.tile.dtype
+    gradient = _unpack(pairs, DTYPE)
+    if SPEC.l2norm:
+        own = _values(buffer, HALF)
+        gradient -= own * (gl.sum(own * gradient, 1) / (gl.sum(own * own, 1) + L2NORM_EPS))[:, None]
+    consumer_release(buffer.pipeline, 0)
+    return gradient.to(DTYPE)
+
+
+@gluon.jit
+def _store(target, gradient, row, count, key_head, SPEC: gl.constexpr):
+    LAYOUT: gl.constexpr = store_layout(DIM)
+    rows, columns = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))
+    start = target + (row.to(gl.int64) * SPEC.key_heads + key_head) * DIM
+    pointers = start + rows[:, None] * (SPEC.key_heads * DIM) + columns[None, :]
+    gl.store(pointers, gl.convert_layout(gradient, LAYOUT), rows[:, None] < count)
+
+
+@gluon.jit
+def _consume(buffers, cleared, tensors, work, HALF: gl.constexpr, SPEC: gl.constexpr):
+    dq, dk, all_dots, last_levels = tensors
+    table, tokens, items = work
+    GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
+    DTYPE: gl.constexpr = buffers.k.tile.dtype
+    round, clearings = 0, 0
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
+        row, count = tile_at(table, slot, tokens)
+        if count > 0:
+            dq_sum = _pack(gl.zeros([CHUNK, DIM], gl.float32, wgmma_layout(DIM)), DTYPE)
+            dk_sum = dq_sum
+            for member in range(GROUP):
+                entry, turn = slot * SPEC.heads + key_head * GROUP + member, round * GROUP + member
+                dots = all_dots + gl.cast(entry, gl.int64) * (common.DOTS * TILE) + HALF * CHUNK
+                last_level = gl.load(last_levels + entry)
+                if count < TILE:
+                    _clear(buffers.d_out, turn, count, HALF)
+                    _clear(buffers.errors, turn, count, HALF)
+                    _clear(buffers.dv, turn, count, HALF)
+                    if member == 0:
+                        _clear(buffers.k, round, count, HALF)
+                        _clear(buffers.q, round, count, HALF)
+                    fence_async_shared()
+                    barrier()
+                    mbarrier.arrive(cleared.index(0))
+                    mbarrier.wait(cleared.index(0), clearings & 1)
+                    clearings += 1
+                consumer_wait(buffers.state.pipeline, turn)
+                dq_sum = _pack(_reads(buffers, dots, round, turn, False, HALF, SPEC) + _unpack(dq_sum, DTYPE), DTYPE)
+                dk_sum = _pack(_reads(buffers, dots, round, turn, True, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
+                dk_sum = _pack(_writes(buffers, dots, last_level, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
+            dk_tile = _finish(dk_sum, buffers.k, HALF, SPEC)
+            dq_tile = _finish(dq_sum, buffers.q, HALF, SPEC)
+            _store(dk, dk_tile, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
+            _store(dq, dq_tile, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
+            round += 1
+
+
+@gluon.jit(do_not_specialize=["tokens", "items"])
+def gdn_backward_qk(
+    q_desc,
+    k_desc,
+    errors_desc,
+    dv_desc,
+    d_out_desc,
+    states_desc,
+    d_states_desc,
+    levels_desc,
+    prefetched,
+    dq,
+    dk,
+    dots,
+    last_levels,
+    table,
+    tokens,
+    items,
+    PREFETCH: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    SPEC: gl.constexpr,
+):
+    """An item is a tile's slot and a key head. `prefetched` has the first five tensors, each with its two strides."""
+    sources = Inputs(q_desc, k_desc, errors_desc, dv_desc, d_out_desc, states_desc, d_states_desc, levels_desc)
+    buffers = Inputs(
+        _buffer(q_desc),
+        _buffer(k_desc),
+        _buffer(errors_desc),
+        _buffer(dv_desc),
+        _buffer(d_out_desc),
+        _buffer(states_desc),
+        _buffer(d_states_desc),
+        gl.allocate_shared_memory(gl.float32, [2, 2 * TILE], levels_desc.layout),
+    )
+    cleared = make_barriers(1, 2)
+    fence_async_shared()
+    pdl_wait(SPEC.pdl)
+    pdl_launch_dependents(SPEC.pdl)
+    gl.warp_specialize(
+        [
+            (_consume, (buffers, cleared, (dq, dk, dots, last_levels), (table, tokens, items), 0, SPEC)),
+            (_consume, (buffers, cleared, (dq, dk, dots, last_levels), (table, tokens, items), 1, SPEC)),
+            (_produce, (sources, buffers, prefetched, (table, tokens, items), PREFETCH, SPEC)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[REGISTERS, 504 - 2 * REGISTERS],
+    )
