@@ -162,7 +162,7 @@ def test_a_scaled_embedding_follows_a_cast(original, logits, tmp_path):
         ("ministral3", dict(rope_parameters=dict(rope_type="default", rope_theta=5.0)), "lack llama_4_scaling_beta"),
         ("glm4_moe_lite", dict(mlp_layer_types=["dense", "dense", "moe"]), "mlp_layer_types is 'moe'"),
         ("smollm3", dict(no_rope_layers=[1]), "no_rope_layers is .1.; accepted: an entry for each layer"),
-        ("minimax_m2", dict(rotary_dim=128), "partial_rotary_factor. is 2.0; accepted: 0 to 1"),
+        ("minimax_m2", dict(partial_rotary_factor=2.0), "partial_rotary_factor. is 2.0; accepted: 0 to 1"),
         ("minimax_m2", dict(scoring_func="softmax"), "scoring_func is 'softmax'"),
         ("minimax", dict(architectures=["MiniMaxForCausalLM"]), "architectures is .'MiniMaxForCausalLM"),
         ("phi3", dict(rope_traditional=True), "rope_traditional is True"),
@@ -215,6 +215,16 @@ def test_long_rope_takes_the_factors_that_transformers_does(length, transformers
     decoder = make_decoder(model, 1, length, "native", False)[0]
     decoder.prefill([ids[:-1]])
     assert distance(decoder.step(ids[-1:]), model(ids[None]).logits[:, -1]) < 1e-4
+
+
+@pytest.mark.parametrize("rope", [{}, dict(rope_parameters=dict(rope_type="default", rope_theta=500.0))])
+def test_minimax_turns_only_its_rotary_dim(rope, original, edited, logits):
+    folder = edited(original("minimax_m2"), **rope)
+    settings = json.loads((folder / "config.json").read_text())
+    del settings["partial_rotary_factor"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert 2 * len((model := exact(folder)).model.rotary_emb.inv_freq) == settings["rotary_dim"] == 32
+    assert torch.equal(logits(model), logits(exact(original("minimax_m2"))))
 
 
 def test_the_older_key_for_the_type_of_a_rope_is_honoured(original, edited, logits):

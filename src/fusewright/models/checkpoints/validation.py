@@ -14,7 +14,7 @@ SIZES = (
     "max_position_embeddings", "kv_lora_rank", "q_lora_rank", "v_head_dim", "decoder_sparse_step",
     "full_attention_interval", "linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim",
     "global_head_dim", "num_global_key_value_heads", "top_k_experts", "sliding_window_pattern",
-    "no_rope_layer_interval",
+    "no_rope_layer_interval", "rotary_dim",
 )  # fmt: skip
 COUNTS = (
     "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "n_routed_experts", "num_experts",
