@@ -1,5 +1,6 @@
 """Gemma 3: norms of 1 + w before and after each half of a block, and a RoPE for each kind of layer."""
 
+from functools import partial
 from typing import Any
 
 from fusewright.models import layers
@@ -11,10 +12,7 @@ OPTIONS = dict(
     rope_local_base_freq=50.0, rope_scaling=dict(rope_type="linear", factor=8.0), final_logit_softcapping=3.0,
     attention_bias=True, tie_word_embeddings=True,
 )  # fmt: skip
-
-
-def _norm(module: Any) -> layers.Norm:
-    return layers.Norm(module, offset=1.0)
+_norm = partial(layers.Norm, offset=1.0)
 
 
 def _block(model: Any, layer: Any, index: int) -> layers.Block:
@@ -38,21 +36,19 @@ def assemble(model: Any) -> layers.Decoder:
     return layers.Decoder(model, model.model, blocks, norm=_norm(model.model.norm), logit_cap=cap)
 
 
-def _period(config: Any) -> int:
-    return [*config.layer_types, "full_attention"].index("full_attention") + 1
-
-
 def write(config: Any) -> Settings:
     full, sliding = (config.rope_parameters[kind] for kind in ("full_attention", "sliding_attention"))
     rope = dict(rope_theta=full["rope_theta"], rope_local_base_freq=sliding["rope_theta"], rope_scaling=full)
-    return rope | dict(sliding_window_pattern=_period(config))
+    return rope | dict(sliding_window_pattern=[*config.layer_types, "full_attention"].index("full_attention") + 1)
 
 
 def mlx_ignores(config: Any) -> Settings:
     """mlx-lm has full layers at one period, and plain RoPE in the others."""
-    kinds, sliding = config.layer_types, config.rope_parameters["sliding_attention"]["rope_type"]
-    is_regular = all((kind == "full_attention") == (n % _period(config) == 0) for n, kind in enumerate(kinds, 1))
-    return ({} if is_regular else dict(layer_types=kinds)) | ({} if sliding == "default" else dict(rope_type=sliding))
+    kinds, period = config.layer_types, write(config)["sliding_window_pattern"]
+    if any((kind == "full_attention") != (place % period == 0) for place, kind in enumerate(kinds, 1)):
+        return dict(layer_types=kinds)
+    kind = config.rope_parameters["sliding_attention"]["rope_type"]
+    return {} if kind == "default" else dict(rope_type=kind)
 
 
 ARCHITECTURE = Architecture(

@@ -39,10 +39,10 @@ def _long_rope(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
 
 
 def _ignored(config: Any, settings: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
-    assumed = {name: value for name, value in ACTIVATIONS.items() if hasattr(type(config), name)}
+    assumed: dict[str, Any] = {name: value for name, value in ACTIVATIONS.items() if hasattr(type(config), name)}
     if architecture.experts and architecture.experts.activation:  # nor does transformers read it
         assumed = {}
-    assumed |= architecture.mlx_assumes
+    assumed |= dict(is_causal=True) | architecture.mlx_assumes
     found = {name: settings[name] for name, value in assumed.items() if settings.get(name, value) != value}
     if found.get("sliding_window", 0) >= config.max_position_embeddings:
         del found["sliding_window"]
