@@ -53,6 +53,7 @@ ROUTERS = {
     "biased-logits": Router(33, Rule(3, "top_k_softmax"), biased=True),
     "odd-groups": Router(15, Rule(6, "softmax", True, 5, 2)),
     "odd-pairs": Router(15, Rule(4, "softmax", True, 3, 2, "top_2")),
+    "shared": Router(16, Rule(4, "softmax", False, 5, 2, scale=2.5, shared_expert=True)),
     "many-groups": Router(66, Rule(3, "sigmoid", True, 33, 2, "top_2"), torch.float32, biased=True),
 }
 
@@ -93,9 +94,10 @@ def test_views_and_no_tokens(single_kernel_backend, inputs):
 
 @pytest.mark.parametrize("scoring", reference.SCORINGS)
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_gradient(inputs, scoring, renormalize):
-    rule, upstream = Rule(3, scoring, renormalize, 2, 1, scale=2.5), inputs.normal(4, 3)
-    logits, bias = inputs.normal(4, 10).requires_grad_(), inputs.normal(10).requires_grad_()
+@pytest.mark.parametrize("shared", [False, True])
+def test_gradient(inputs, scoring, renormalize, shared):
+    rule, upstream = Rule(3, scoring, renormalize, 2, 1, scale=2.5, shared_expert=shared), inputs.normal(4, 3 + shared)
+    logits, bias = inputs.normal(4, 10 + shared).requires_grad_(), inputs.normal(10).requires_grad_()
     moe.route(logits, bias=bias, **rule._asdict())[1].backward(upstream)
     exact = logits.detach().double().requires_grad_()
     reference.route(exact, bias, rule)[1].backward(upstream.double())

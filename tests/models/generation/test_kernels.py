@@ -42,12 +42,14 @@ def test_add_rms_with_a_norm_before_the_sum(random, weighted):
     assert error(out, normalized(total, second.double() * weighted + 1)) <= accuracy.CHAIN
 
 
-@pytest.mark.parametrize(("tokens", "rows", "dtype"), [(1, 3, torch.float32), (9, 37, torch.bfloat16)])
-def test_add_rms_linear(random, tokens, rows, dtype):
+@pytest.mark.parametrize(
+    ("tokens", "rows", "dtype", "offset"), [(1, 3, torch.float32, 0.0), (9, 37, torch.bfloat16, 1.0)]
+)
+def test_add_rms_linear(random, tokens, rows, dtype, offset):
     (residual, update), weight, projection = random(2, tokens, 328)[..., 8:], random(320), random(320, rows).T
     bias = random(rows) if tokens > 1 else None
-    *both, projected = add_rms_linear(residual, update, weight, projection, bias, 0.1, 0.22, dtype)
-    assert all(map(torch.equal, both, add_rms(residual, update, None, weight, 0.1, 0.22)))
+    *both, projected = add_rms_linear(residual, update, weight, projection, bias, 0.1, 0.22, dtype, offset=offset)
+    assert all(map(torch.equal, both, add_rms(residual, update, None, weight, 0.1, 0.22, offset=offset)))
     assert projected.dtype == dtype
     assert error(projected, both[1].double() @ projection.double().T + (0 if bias is None else bias)) <= 5e-3
 

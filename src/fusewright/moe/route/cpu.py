@@ -15,8 +15,8 @@ MAX_EXPERTS = 256
 def unsupported(call: RouteCall) -> str | None:
     if call.logits.shape[0] != 1 or call.logits.shape[1] > MAX_EXPERTS:
         return f"it is not one token with up to {MAX_EXPERTS} experts"
-    if call.scoring == "sigmoid" or call.bias is not None or call.top_groups < call.groups:
-        return "it has sigmoids, a bias or groups"
+    if call.scoring == "sigmoid" or call.bias is not None or call.top_groups < call.groups or call.shared_expert:
+        return "it has sigmoids, a bias, groups or a shared expert"
     return None
 
 

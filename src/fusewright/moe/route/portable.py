@@ -55,9 +55,9 @@ def route_tokens(
     logits, bias, weights, ids, token_stride, expert_stride, bias_stride, scale,
     TOP_K: tl.constexpr, CHOICES: tl.constexpr, SCORING: tl.constexpr, RENORMALIZE: tl.constexpr,
     RANKS_SCORES: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, ALL_GROUPS: tl.constexpr, SPAN: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, GROUP_SCORE: tl.constexpr, PDL: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, GROUP_SCORE: tl.constexpr, SHARED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """There are GROUPS groups of SIZE experts, in ALL_GROUPS by SPAN places."""
+    """There are GROUPS groups of SIZE experts, in ALL_GROUPS by SPAN places. SHARED is 1 if another follows them."""
     pdl_launch_dependents(PDL)
     token = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, ALL_GROUPS * SPAN)
@@ -97,9 +97,12 @@ def route_tokens(
             chosen = tl.where(choices == choice, best, chosen)
             keys = tl.where(experts == best, ABSENT, keys)
 
-    taken = choices < TOP_K
-    tl.store(ids + token * TOP_K + choices, chosen, taken)
-    shares = tl.load(row + chosen.to(tl.int64) * expert_stride, taken, other=float("-inf")).to(tl.float32)
+    taken, results = choices < TOP_K + SHARED, token * (TOP_K + SHARED) + choices
+    if SHARED:
+        chosen = tl.where(choices < TOP_K, chosen, GROUPS * SIZE)
+    tl.store(ids + results, chosen, taken)
+    found = tl.load(row + chosen.to(tl.int64) * expert_stride, taken, other=float("-inf")).to(tl.float32)
+    shares = tl.where(choices < TOP_K, found, float("-inf")) if SHARED else found
     if SCORING == "sigmoid":
         shares = 1.0 / (1.0 + tl.exp(-shares))
         if RENORMALIZE:
@@ -109,7 +112,10 @@ def route_tokens(
         shares /= tl.sum(shares)
     else:
         shares = tl.exp(shares - peak) / total
-    tl.store(weights + token * TOP_K + choices, shares * scale, taken)
+    shares *= scale
+    if SHARED:
+        shares = tl.where(choices < TOP_K, shares, 1.0 / (1.0 + tl.exp(-found)))
+    tl.store(weights + results, shares, taken)
 
 
 def unsupported(call: RouteCall, target: Target) -> str | None:
@@ -123,12 +129,12 @@ def choose(call: RouteCall, target: Target) -> None:
 def build(plan: Plan, call: RouteCall, config: None) -> None:
     logits, bias, rule, (weights, ids), pdl = call.logits, call.bias, call.rule, plan.outputs, plan.target.has_pdl
     groups, top_groups = (rule.groups, rule.top_groups) if rule.top_groups < rule.groups else (1, 1)
-    size = logits.shape[1] // groups
+    size = (logits.shape[1] - rule.shared_expert) // groups
     plan.launch(
         route_tokens, (len(logits),), num_warps=1, pdl=pdl, PDL=pdl, logits=logits, bias=bias, weights=weights, ids=ids,
         token_stride=logits.stride(0), expert_stride=logits.stride(1),
         bias_stride=0 if bias is None else bias.stride(0),
-        TOP_K=rule.top_k, CHOICES=padded(rule.top_k), scale=rule.scale,
+        TOP_K=rule.top_k, SHARED=int(rule.shared_expert), CHOICES=padded(ids.shape[1]), scale=rule.scale,
         SCORING=rule.scoring, RENORMALIZE=rule.sums_to_scale, RANKS_SCORES=rule.ranks_scores(bias is not None),
         GROUPS=groups, SIZE=size, ALL_GROUPS=padded(groups), SPAN=padded(size),
         TOP_GROUPS=top_groups, GROUP_SCORE=rule.group_score,

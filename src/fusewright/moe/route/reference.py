@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 SCORINGS = ("softmax", "sigmoid", "top_k_softmax")
 GROUP_SCORES = ("max", "top_2")
@@ -18,6 +19,7 @@ class Rule(NamedTuple):
     top_groups: int = 1
     group_score: str = "max"
     scale: float = 1.0
+    shared_expert: bool = False
 
     @property
     def sums_to_scale(self) -> bool:
@@ -62,5 +64,9 @@ def weigh(logits: Tensor, expert_ids: Tensor, rule: Rule) -> Tensor:
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
+    if rule.shared_expert:
+        ids, weights = route(logits[:, :-1], bias, rule._replace(shared_expert=False))
+        ids = functional.pad(ids, (0, 1), value=logits.shape[1] - 1)
+        return ids, torch.cat((weights, logits[:, -1:].to(weights.dtype).sigmoid()), 1)
     expert_ids = choose(logits, bias, rule)
     return expert_ids, weigh(logits, expert_ids, rule)

@@ -22,6 +22,7 @@ class AddRmsLinear(NamedTuple):
     eps: float
     multiplier: float
     dtype: torch.dtype
+    offset: float
 
 
 def outputs(call: AddRmsLinear) -> list[Output]:
@@ -52,8 +53,9 @@ _operator: Operator[AddRmsLinear] = Operator(
 
 def add_rms_linear(
     residual: Tensor, update: Tensor, weight: Tensor, projection: Tensor, bias: Tensor | None, eps: float,
-    multiplier: float, dtype: torch.dtype,
+    multiplier: float, dtype: torch.dtype, *, offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The two results of `add_rms`, and the second times the transposed `projection` [rows, width], in `dtype`."""
-    total, out, projected = _operator(AddRmsLinear(residual, update, weight, projection, bias, eps, multiplier, dtype))
+    call = AddRmsLinear(residual, update, weight, projection, bias, eps, multiplier, dtype, offset)
+    total, out, projected = _operator(call)
     return total, out, projected

@@ -16,7 +16,8 @@ from fusewright.runtime.target import Target
 @triton.jit
 def add_normalize_project(
     residual, update, weight, projection, bias, total, out, projected, eps, multiplier,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_N: tl.constexpr, OFFSET: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     token, first, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N, tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
@@ -34,7 +35,7 @@ def add_normalize_project(
     tile = tl.load(matrix, present, other=0.0)
     shift = 0.0 if bias is None else tl.load(bias + rows, rows < ROWS).to(tl.float32)
     x = rounded(rounded(x * multiplier, out) + earlier, out)
-    y = rounded(normalized(x, gains, eps, out, WIDTH, 0.0), out)
+    y = rounded(normalized(x, gains, eps, out, WIDTH, OFFSET), out)
     tl.store(total + offsets, x.to(out.dtype.element_ty), live & (first == 0))
     tl.store(out + offsets, y.to(out.dtype.element_ty), live & (first == 0))
     sums = tl.sum(tile.to(tl.float32) * y[None, :], 1) + shift
@@ -67,5 +68,5 @@ def build(plan: Plan, call: AddRmsLinear, config: Config) -> None:
         num_warps=config.num_warps, pdl=plan.target.has_pdl,
         **dense,
         total=total, out=out, projected=projected, eps=call.eps, multiplier=call.multiplier,
-        WIDTH=width, ROWS=rows, BLOCK=config.block, BLOCK_N=config.block_n, PDL=plan.target.has_pdl,
+        WIDTH=width, ROWS=rows, BLOCK=config.block, BLOCK_N=config.block_n, OFFSET=call.offset, PDL=plan.target.has_pdl,
     )  # fmt: skip

@@ -45,6 +45,7 @@ CHECKS = [
     named("experts/fp32/gelu_tanh", Layer(tokens=3, experts=2, hidden=64, dtype=FP32, activation="gelu_tanh")),
     named("experts/4-bit/gradient", Layer(experts=2, biased=True, backward=True)),
     *(named(f"route/{name}", router) for name, router in ROUTERS.items()),
+    named("route/shared-expert", Router(257, Rule(8, shared_expert=True))),
     named("embedding/6-bit", Embedding(Format(6))),
 ]
 
