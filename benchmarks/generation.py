@@ -50,6 +50,10 @@ ROWS = {
     "qwen3-30b": Row(QWEN3_30B, 1, 1024),
     "qwen3-30b-16": Row(QWEN3_30B, 16, 1024),
     "qwen3-30b-64": Row(QWEN3_30B, 64, 1024),
+    "qwen3-next": Row(random_models.QWEN3_NEXT, 1, 1024),
+    "qwen3-next-16": Row(random_models.QWEN3_NEXT, 16, 1024),
+    "qwen3.5-35b": Row(random_models.QWEN35_35B, 1, 1024),
+    "qwen3.5-27b": Row(random_models.QWEN35_27B, 1, 1024),
     "llama-8b": Row(LLAMA_8B, 1, 1024),
     "gpt-oss-20b": Row(GPT_OSS_20B, 1, 1024),
     "gemma3-27b": Row(GEMMA3_27B, 1, 1024),
@@ -65,7 +69,7 @@ app = typer.Typer(add_completion=False)
 
 
 def two_layers(row: Row) -> Row:
-    return row._replace(sizes=row.sizes | dict(num_hidden_layers=2))
+    return row._replace(sizes=row.sizes | dict(num_hidden_layers=2, full_attention_interval=2))
 
 
 def packed_model(row: Row, device: torch.device) -> Any:
@@ -131,7 +135,7 @@ def bytes_read(model: Any, decoder: Any, row: Row, experts: float) -> int:
             total += held * experts / module.shape[0] if isinstance(module, moe.IndexedLinear) else held
     length = row.context + NEW_TOKENS["ours"] // 2
     for mixer in (block.mixer for block in decoder.blocks):
-        total += min(mixer.window or length, length) * row.batch * mixer.token_bytes
+        total += row.batch * (min(mixer.window or length, length) * mixer.token_bytes + 4 * mixer.recurrent_size)
     return int(total)
 
 
@@ -154,15 +158,19 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     decoder, _, obstacle = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, True)
     assert obstacle is None, obstacle
 
+    tables = {each.gate_proj.codes.data_ptr(): each for each in model.modules() if isinstance(each, moe.Experts)}
+
     def step() -> None:
         logits.copy_(decoder.step(tokens))
 
     @contextlib.contextmanager
     def hooked(hook: Callable[..., Any]) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for module in model.modules():
-                if isinstance(module, moe.Experts):
-                    hooks.enter_context(module.register_forward_pre_hook(hook))
+        def on_experts(module: Any, given: tuple[Tensor, ...]) -> None:
+            if isinstance(module, moe.Experts):  # ours may run a block's table with a shared expert behind it
+                own = tables[module.gate_proj.codes.data_ptr()]
+                hook(own, (given[0], *(each if module is own else each[:, :-1] for each in given[1:3])))
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(on_experts):
             yield
 
     def note(experts: Any, given: tuple[Tensor, ...]) -> None:

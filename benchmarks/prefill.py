@@ -38,6 +38,9 @@ class Row(NamedTuple):
 
 ROWS = {
     "qwen3-30b": Row("Qwen3-30B-A3B", random_models.QWEN3_30B, (32, 1024, 8192, 32_768)),
+    "qwen3-next": Row("Qwen3-Next-80B-A3B", random_models.QWEN3_NEXT, (32, 8192, 32_768)),
+    "qwen3.5-35b": Row("Qwen3.5-35B-A3B", random_models.QWEN35_35B, (32, 8192)),
+    "qwen3.5-27b": Row("Qwen3.5-27B", random_models.QWEN35_27B, (32, 8192)),
     "llama-8b": Row("Llama-3.1-8B", random_models.LLAMA_8B, (32, 8192)),
     "gpt-oss-20b": Row("gpt-oss-20b", random_models.GPT_OSS_20B, (32, 8192)),
     "gemma3-27b": Row("Gemma 3 27B", random_models.GEMMA3_27B, (32, 8192)),

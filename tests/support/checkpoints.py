@@ -99,7 +99,16 @@ def _gemma4(model, tensors, settings):
             tensors[name.replace(".layers.0.", ".layers.2.")] = tensors[name].clone()
 
 
+def _qwen3_5_moe(model, tensors, settings):
+    """Its experts are whole tables, and it has a layer that predicts a further token."""
+    for name in [name for name in tensors if ".experts." in name]:
+        del tensors[name]
+    tensors |= {name: weight.clone() for name, weight in model.state_dict().items() if ".experts." in name}
+    tensors["mtp.norm.weight"] = torch.ones(4)
+
+
 PUBLISHED = dict(gpt_oss=_gpt_oss, qwen3_vl_moe=_qwen3_vl_moe, gemma4=_gemma4)
+PUBLISHED |= dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _qwen3_5_moe)
 
 
 def write_published(folder, model_type, **changes):

@@ -30,12 +30,15 @@ def packings(model):
 
 
 @pytest.fixture
-def convert(mlx_lm, transformers, original, monkeypatch, tmp_path):
+def convert(mlx_lm, transformers, original, edited, monkeypatch, tmp_path):
     def run(model_type, **options):
         if model_type not in transformers.CONFIG_MAPPING:  # beside its config, a tokenizer needs the publisher's code
             tokenizer = mlx_lm.utils.load_tokenizer(original("llama"))
             monkeypatch.setattr(mlx_lm.utils, "load_tokenizer", lambda *given, **named: tokenizer)
-        mlx_lm.convert(str(original(model_type)), str(tmp_path / "mlx"), **{"quantize": True} | options)
+        source = original(model_type)
+        if architectures.get(model_type).mlx_prefix:  # mlx-lm takes it under the multimodal model's type
+            source = edited(source, model_type=model_type.removesuffix("_text"))
+        mlx_lm.convert(str(source), str(tmp_path / "mlx"), **{"quantize": True} | options)
         return tmp_path / "mlx"
 
     return run
@@ -155,6 +158,7 @@ def save_with(make_checkpoint, logits, distance, tmp_path):
         ("llama", dict(rope_scaling=YARN | dict(attention_factor=1.5)), "attention_factor"),
         ("llama", dict(rope_scaling=LONG_ROPE | dict(factor=9.0)), "attention_factor"),
         ("llama", dict(hidden_act="gelu"), "hidden_act"),
+        ("llama", dict(is_causal=False), "is_causal"),
     ],
 )
 def test_mlx_lm_refuses_a_save_that_it_would_run_wrongly(

@@ -49,6 +49,7 @@ OTHERS = {
         num_global_key_value_heads=1,
     ),
     "gpt_oss": SLIDING | MIXTRAL,
+    "qwen3_5_moe_text": SETTINGS["qwen3_next"],
 }  # fmt: skip
 
 

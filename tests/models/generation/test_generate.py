@@ -18,7 +18,7 @@ def test_greedy_tokens_are_the_models(tiny, prompts, assert_greedy, device, name
     model = tiny(name)
     result = models.generate(model, prompts, max_new_tokens=7)
     assert_greedy(model, result, 7)
-    assert result.graphed == (device.type == "cuda") and (result.obstacle is None) == (name != "qwen3_next")
+    assert result.graphed == (device.type == "cuda") and result.obstacle is None
     assert result.prefill_seconds > 0 and result.step_seconds > 0
 
 
@@ -72,7 +72,7 @@ def test_reordered_layers_keep_their_own_caches(tiny, prompts, assert_greedy):
 
 
 def test_a_config_that_asks_for_router_logits(tiny, prompts):
-    model = tiny("qwen3_next")
+    model = tiny("qwen3_next", hidden_act="gelu")  # which runs its own forward
     expected = models.generate(model, prompts, max_new_tokens=4).tokens
     model.config.output_router_logits = True
     assert models.generate(model, prompts, max_new_tokens=4).tokens == expected

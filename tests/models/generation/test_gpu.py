@@ -55,7 +55,7 @@ def test_a_graph_gives_the_tokens_of_plain_launches(case, options):
 
 
 def test_the_models_own_forward_in_a_graph(tiny, prompts, assert_greedy):
-    model = tiny("qwen3_next", bits=None)
+    model = tiny("qwen3_next", bits=None, hidden_act="gelu")
     result = models.generate(model, prompts, max_new_tokens=6)
     assert result.graphed and result.obstacle
     assert_greedy(model, result, 6)

@@ -31,7 +31,7 @@ def any_layout(request, monkeypatch):
     monkeypatch.setattr(latent, "EXPANDED_TOKENS", 100)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_next"])
 def test_prompts_that_pass_chunks_and_rings(tiny, own_logits, any_layout, device, name):
     """Windows are 70 tokens, and rings 192. The second prefill goes on from the first, by few tokens and by many."""
     is_exact = device.type == "cpu" and name != "deepseek_v3"

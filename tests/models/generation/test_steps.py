@@ -51,7 +51,7 @@ def gap(prompts, own_logits, device):
 
 @pytest.mark.usefixtures("fp16_precision")
 def test_replayed_steps_of_every_architecture(tiny, gap, model_type):
-    assert gap(tiny(model_type), replays=True, fused=model_type != "qwen3_next") <= accuracy.CHAIN
+    assert gap(tiny(model_type), replays=True) <= accuracy.CHAIN
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "deepseek_v3"])
@@ -87,7 +87,14 @@ def test_prefill_in_groups_and_chunks(tiny, gap, prompts, monkeypatch, name):
     monkeypatch.setattr("fusewright.models.generation.forward.MIN_CHUNK", 4)
     monkeypatch.setattr("fusewright.models.generation.fused.CPU_CHUNK_TOKENS", 6)
     prompts.insert(1, prompts[0][:3])
-    assert gap(tiny(name, bits=None), fused=name != "qwen3_next") <= accuracy.CHAIN
+    assert gap(tiny(name, bits=None)) <= accuracy.CHAIN
+    if name == "qwen3_next":  # an activation that our delta net lacks takes the forward, on a padded batch
+        assert gap(tiny(name, bits=None, hidden_act="gelu"), fused=False) <= accuracy.CHAIN
+
+
+@pytest.mark.usefixtures("fp16_precision")
+def test_replayed_steps_of_a_recurrent_models_own_forward(tiny, gap):
+    assert gap(tiny("qwen3_next", hidden_act="gelu"), replays=True, fused=False) <= accuracy.CHAIN
 
 
 def test_a_sliding_window_is_fused(tiny, gap):

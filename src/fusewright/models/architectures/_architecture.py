@@ -98,6 +98,7 @@ class Architecture:
         splits_latent: MLX stores `kv_b_proj` as `embed_q` and `unembed_out`.
         reads_traditional: mlx-lm rotates neighbouring columns if the config has `rope_traditional`.
         can_tie: mlx-lm can take the head from the embedding.
+        mlx_prefix: what mlx-lm has before every name, since it knows the model only as part of a multimodal one.
     """
 
     title: str
@@ -124,6 +125,7 @@ class Architecture:
     splits_latent: bool = False
     reads_traditional: bool = False
     can_tie: bool = True
+    mlx_prefix: str = ""
 
     def decoder(self, model: Any) -> layers.Decoder | None:
         """The fused step's layers, or None if there are none. Raises `layers.Unsupported` for a setting they lack."""

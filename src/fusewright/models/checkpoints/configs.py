@@ -24,6 +24,7 @@ NOT_KEPT = (
     "attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation",
     "rope_traditional",  # reading reorders the rows of q and k instead
 )  # fmt: skip
+ALSO_OUTER = "architectures", "eos_token_id", "tie_word_embeddings", "model_file", "transformers_weights"
 # transformers takes its weights' file from this key, and raises with the value if that is no such file.
 NOT_FOR_TRANSFORMERS = {
     "transformers_weights": "none, since this is MLX's layout: use fusewright.models.load or mlx-lm"
@@ -137,6 +138,12 @@ def _quantization(packings: Mapping[str, Packing], sizes: Mapping[str, int]) -> 
     return usual._asdict() | {name: packing._asdict() for name, packing in packings.items() if packing != usual}
 
 
+def _as_multimodal(settings: dict[str, Any]) -> dict[str, Any]:
+    """The config of a multimodal model that has only this language model."""
+    outer = {name: settings[name] for name in ALSO_OUTER if name in settings}
+    return outer | dict(model_type=settings["model_type"].removesuffix("_text"), text_config=settings)
+
+
 def stored_settings(
     config: Any, packings: Mapping[str, Packing], sizes: Mapping[str, int], is_rearranged: bool
 ) -> dict[str, Any]:
@@ -153,6 +160,8 @@ def stored_settings(
     settings |= mlx_limits.guard(config, settings, architecture)
     if is_rearranged or settings["model_type"] != config.model_type:  # it would run them wrongly, with no error
         settings |= NOT_FOR_TRANSFORMERS
+    if architecture.mlx_prefix:
+        settings = _as_multimodal(settings)
     if packings:
         settings["quantization"] = settings["quantization_config"] = _quantization(packings, sizes)
     return settings

@@ -153,7 +153,7 @@ class Checkpoint:
         self.shards = Shards(folder)
         if version_of(file.stat()) != version:  # a save removes this file first, and puts it back last
             raise OSError(f"{file} changed while the checkpoint was being read; load it again")
-        self.skipped = keep_language_model(self.shards, origin.towers) if origin.towers else []
+        self.skipped = keep_language_model(self.shards, origin.towers) if origin.towers or origin.mlx_prefix else []
         config.tie_word_embeddings = _is_tied(self.shards, settings.get("tie_word_embeddings"))
         dtype = _stored_dtype(self.shards, self.architecture.overflows_fp16) if dtype is None else dtype
         with configs.blaming(file):

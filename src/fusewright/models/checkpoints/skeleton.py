@@ -13,6 +13,7 @@ from fusewright.distributed.ranks import Ranks
 from fusewright.models import architectures, layers
 from fusewright.models.architectures import Experts
 from fusewright.models.checkpoints import validation
+from fusewright.models.layers import shared_expert
 from fusewright.models.layers.weights import ScaledEmbedding
 from fusewright.runtime import checks
 
@@ -181,6 +182,11 @@ class Skeleton:
                 )  # fmt: skip
                 self.model.set_submodule(path, fused)
 
+    def _store_shared_experts(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, layers.SparseBlock):
+                shared_expert.store_behind_tables(module)
+
     def _make_constants(self, device: torch.device) -> None:
         """The buffers that are in no checkpoint."""
         trunk = self.model.model
@@ -202,6 +208,8 @@ class Skeleton:
         for slot in sorted(self.slots, key=lambda slot: slot.packable):  # a packed layer is made with its bias
             self._place(slot, fill(slot), device)
         self._fuse_experts()
+        if device.type == "cuda" and self.ranks is None:
+            self._store_shared_experts()
         if self.config.tie_word_embeddings:
             self._tie_head()
         self._make_constants(device)

@@ -78,7 +78,7 @@ def _write_weights(folder: Path, config: Any, weights: Weights, shard_bytes: int
     sizes: dict[str, int] = {}
     is_rearranged = False  # every weight of three axes is a table or a convolution
     for name, weight in _with_head(weights) if config.tie_word_embeddings and not architecture.can_tie else weights:
-        stored = architecture.stored_name(name)
+        stored = architecture.mlx_prefix + architecture.stored_name(name)
         is_rearranged |= (weight if isinstance(weight, Tensor) else weight.weight).dim() == 3
         if isinstance(weight, Tensor):
             sizes[stored] = weight.numel()

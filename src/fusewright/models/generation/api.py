@@ -159,10 +159,9 @@ class _Call:
         decoder, graph = self._decoder()
         if isinstance(decoder, FusedDecoder) and (size := session._capacity(decoder, self.tokens, _context(config))):
             decoder.enlarge(size)
-            self.kept = Kept(loop := self._loop(decoder, graph), self.modules, now(), key)
-        else:
-            loop = self._loop(decoder, graph and not self.is_brief)
-        return loop, decoder.prefill(prompts)
+            self.kept = Kept(loop := self._loop(decoder, graph), self.modules, now(), key, session._margin)
+            return loop, decoder.prefill_saving(prompts, [0] * len(prompts), session._margin)
+        return self._loop(decoder, graph and not self.is_brief), decoder.prefill(prompts)
 
 
 def _session(model: Any, given: Session | Literal[False] | None, graph: bool) -> Session | None:

@@ -14,7 +14,7 @@ from fusewright.runtime import checks
 
 CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 1024  # that a prefill takes at a time
 ROW_TOKENS = 8  # the most query tokens that the decode kernels are tuned for
-SHORT_TOKENS = (MAX_STEP_TOKENS,)  # a short prefill is padded to one of these, and each has a graph
+SHORT_TOKENS = MAX_STEP_TOKENS // 2, MAX_STEP_TOKENS  # a short prefill is padded to one of these, and each has a graph
 MAX_CACHED_TOKENS = 2**30
 
 
@@ -78,9 +78,14 @@ class FusedDecoder:
         self._advancing, unused = self._counters[:3], self._counters[0]
         positions, slots, lengths, requests = self._counters[:, : room.requests]
         self._step = Rows(unused, positions, requests, slots, lengths, None)
+        size = sum(block.mixer.recurrent_size for block in decoder.blocks)
+        self._recurrent = room.recurrent = torch.zeros(room.requests, size, dtype=torch.float32, device=room.device)
+        self._saved, self._saved_lengths = self._recurrent[:0], [0] * room.requests
 
     def state_bytes(self, capacity: int) -> int:
-        return sum(block.mixer.state_bytes(self.room, capacity) for block in self.decoder.blocks)
+        """In a session, which has the recurrent states twice."""
+        caches = sum(block.mixer.state_bytes(self.room, capacity) for block in self.decoder.blocks)
+        return caches + 2 * self._recurrent.nbytes
 
     def enlarge(self, capacity: int) -> None:
         """Before the first prefill."""
@@ -148,6 +153,13 @@ class FusedDecoder:
         for spans in _chunks([part for part in parts if part[2] - part[1] <= most], size, ROW_TOKENS):
             yield spans, True
 
+    def _forget(self, cached: Sequence[int]) -> None:
+        """Clears the recurrent states of the requests that start anew."""
+        if self._is_allocated and self._recurrent.shape[1]:
+            fresh = [request for request, count in enumerate(cached) if not count]
+            for rows in fresh if any(cached) else [slice(None)]:
+                self._recurrent[rows] = 0
+
     @_quickly
     def prefill(self, prompts: Sequence[Tensor], cached: Sequence[int] | None = None) -> Tensor:
         """Caches the prompts, but for the first `cached` tokens of each, and returns the logits [B, V] that follow."""
@@ -156,6 +168,7 @@ class FusedDecoder:
         counts = [(end, request * capacity + end, end + 1, request) for request, end in enumerate(ends)]
         self._counters[:, : len(ends)].copy_(torch.tensor(counts, dtype=torch.int32, device="cpu").T, non_blocking=True)
         parts = list(zip(range(len(ends)), cached := cached or [0] * len(ends), ends, strict=True))
+        self._forget(cached)
         if count := self._short_count(prompts, cached):
             return self._short_prefill(self._table(prompts, next(_chunks(parts, count, ROW_TOKENS)), count))
         for spans, as_rows in self._layout(parts):
@@ -174,5 +187,28 @@ class FusedDecoder:
         self._advancing += 1
         return logits
 
-    def can_resume(self, position: int, written: int) -> bool:
-        return all(block.mixer.can_resume(position, written) for block in self.decoder.blocks)
+    def resumable(self, request: int, position: int, written: int) -> int:
+        """Where `prefill_saving` can go on from, at most `position`, after the request has taken `written` tokens."""
+        if self._recurrent.shape[1]:
+            position = saved if (saved := self._saved_lengths[request]) <= position else 0
+        return position if all(block.mixer.can_resume(position, written) for block in self.decoder.blocks) else 0
+
+    @_quickly
+    def prefill_saving(self, prompts: Sequence[Tensor], cached: Sequence[int], margin: int) -> Tensor:
+        """`prefill` for a session. A recurrent state cannot be cut back, so it goes on from a copy, and leaves one.
+
+        That is taken `margin` tokens before the ends of the prompts, or as near to there as the shortest allows.
+        """
+        if not self._recurrent.shape[1]:
+            return self.prefill(prompts, cached)
+        if any(cached):
+            self._recurrent.copy_(self._saved)
+        new = [len(prompt) - count for prompt, count in zip(prompts, cached, strict=True)]
+        if max(new) <= margin:
+            self._saved_lengths = list(cached)
+            return self.prefill(prompts, cached)
+        margin = min(margin, min(new) - 1)
+        self._saved_lengths = [len(prompt) - margin for prompt in prompts]
+        logits = self.prefill([prompt[: len(prompt) - margin] for prompt in prompts], cached)
+        self._saved = self._saved.copy_(self._recurrent) if len(self._saved) else self._recurrent.clone()
+        return self.prefill(prompts, self._saved_lengths) if margin else logits

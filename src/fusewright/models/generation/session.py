@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusewright import moe
 from fusewright.models.generation import decoders, fingerprint
-from fusewright.models.generation.fused import FusedDecoder
+from fusewright.models.generation.fused import ROW_TOKENS, FusedDecoder
 from fusewright.models.generation.loop import Loop
 from fusewright.runtime import checks
 from fusewright.runtime.sizes import padded
@@ -31,6 +31,9 @@ class Session:
         max_tokens: the room to make for each request. By default twice what the first call needs, and at least 8,192
             over all requests. A call that needs more starts again with a larger cache.
     """
+
+    # How far before a prompt's end a recurrent state is saved. A chat template may drop the last few in the next turn.
+    _margin = ROW_TOKENS
 
     def __init__(self, max_tokens: int | None = None) -> None:
         if max_tokens is not None:
@@ -71,6 +74,8 @@ class OwnSession(Session):
 
     Any other call gets the cache's size and the kernels that it would get as the first, and so the same bits.
     """
+
+    _margin = 0
 
     @classmethod
     def of(cls, model: nn.Module) -> Session:
@@ -116,23 +121,25 @@ class Kept:
 
     Args:
         key: the settings of a call that its graphs and cache depend on.
+        margin: as in `FusedDecoder.prefill_saving`.
     """
 
     def __init__(
-        self, loop: Loop, modules: Sequence[nn.Module], structure: fingerprint.Structure, key: Hashable
+        self, loop: Loop, modules: Sequence[nn.Module], structure: fingerprint.Structure, key: Hashable, margin: int
     ) -> None:
         self.loop: Any = loop
         self._structure: Any = structure
-        self._key, room = key, loop.decoder.room
+        self._key, self._margin, room = key, margin, loop.decoder.room
         self._texts = [torch.empty(0, dtype=torch.int64, device="cpu")] * room.requests
         self._asked, self._written = [0] * room.requests, [0] * room.requests
         # Layers may keep what they made from any weight but the experts'. Those matter only to the cache's contents.
         tables = {child for each in modules if type(each) is moe.Experts for child in each._modules.values()}
         use_kernel, on_freed = room.has_kernels and room.device.type == "cuda", partial(_release, weakref.ref(self))
-        self._memories = [
-            fingerprint.Memory(fingerprint.tensors_of(some), room.device, use_kernel, on_freed)
-            for some in ([each for each in modules if each not in tables], tables)
-        ]
+        large = [each for each in fingerprint.tensors_of(tables) if each is not None]
+        places = {each.untyped_storage().data_ptr() for each in large}  # a shared expert may lie in its table's
+        rest = fingerprint.tensors_of(each for each in modules if each not in tables)
+        rest = [each for each in rest if each is not None and each.untyped_storage().data_ptr() not in places]
+        self._memories = [fingerprint.Memory(some, room.device, use_kernel, on_freed) for some in (rest, large)]
         self._checksums: list[Tensor] = []  # of the first so many memories
 
     def fits(self, key: Hashable) -> bool:
@@ -148,8 +155,7 @@ class Kept:
 
     def cached(self, prompts: Sequence[Tensor]) -> list[int]:
         counts = (_common_length(prompt[:-1], text) for prompt, text in zip(prompts, self._texts, strict=True))
-        pairs = zip(counts, self._written, strict=True)
-        return [count if self.loop.decoder.can_resume(count, written) else 0 for count, written in pairs]
+        return [self.loop.decoder.resumable(index, count, self._written[index]) for index, count in enumerate(counts)]
 
     def resume(
         self, prompts: Sequence[Tensor], cached: list[int], structure: Callable[[], fingerprint.Structure]
@@ -162,10 +168,11 @@ class Kept:
         del self._checksums[len(self._memories) if any(cached) else 1 :]
         found = [memory.checksums() for memory in self._memories[: len(self._checksums)]]
         self._written = [written if count else 0 for written, count in zip(self._written, cached, strict=True)]
-        logits = decoder.prefill(prompts, cached) if decoder.would_replay(prompts, cached) else None
+        prefill = partial(decoder.prefill_saving, prompts, cached, self._margin)
+        logits = prefill() if decoder.would_replay(prompts, cached) else None
         if not earlier.is_same(structure()):
             return None
-        logits = decoder.prefill(prompts, cached) if logits is None else logits
+        logits = prefill() if logits is None else logits
         return logits if all(map(torch.equal, found, self._checksums)) else None
 
     def seal(self) -> None:

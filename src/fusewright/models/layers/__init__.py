@@ -7,6 +7,7 @@ own their state, and serve `generate`'s prefill and its step.
 from fusewright.models.layers.attention import Attention
 from fusewright.models.layers.batch import Unsupported
 from fusewright.models.layers.decoder import Block, Decoder, PerLayerGate, PerLayerInputs
+from fusewright.models.layers.delta import DeltaNet
 from fusewright.models.layers.ffn import ACTIVATIONS, MLP, MLPAndExperts, MoE, feed_forward
 from fusewright.models.layers.latent import LatentAttention
 from fusewright.models.layers.norm import Norm
@@ -15,7 +16,7 @@ from fusewright.models.layers.sparse import DenseRouter, SparseBlock
 from fusewright.models.layers.weights import DenseTable, SplitLatent, TiedHead, UnfusedExperts, dense_weight, table
 
 __all__ = [
-    "ACTIVATIONS", "MLP", "Attention", "Block", "Decoder", "DenseRouter", "DenseTable", "LatentAttention",
+    "ACTIVATIONS", "MLP", "Attention", "Block", "Decoder", "DeltaNet", "DenseRouter", "DenseTable", "LatentAttention",
     "MLPAndExperts", "MoE", "Norm", "PerLayerGate", "PerLayerInputs", "Rope", "SparseBlock", "SplitLatent", "TiedHead",
     "UnfusedExperts", "Unsupported", "dense_weight", "feed_forward", "table",
 ]  # fmt: skip

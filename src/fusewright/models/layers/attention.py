@@ -1,12 +1,12 @@
 """Grouped-query attention (GQA) and its KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusewright import attention
+from fusewright import attention, gdn
 from fusewright.attention.flash.config import MAX_DIM as MAX_FLASH_DIM
 from fusewright.models.layers import linear
 from fusewright.models.layers.batch import MAX_STEP_TOKENS, Batch, Room, Rows, Span, Spans, Unsupported
@@ -27,8 +27,10 @@ class Attention:
         sinks: [heads].
         query_scale: from positions [T] to what multiplies their queries [T].
         shares: the earlier layer whose keys and values this one reads. It then projects only queries.
+        gated: in `q_proj`, each head's query is followed by a gate, whose sigmoid multiplies that head's output.
     """
 
+    recurrent_size = 0
     _cache: tuple[Tensor, Tensor]  # keys and values [requests, size, KV heads, D]
     _size: int
     _is_ring: bool
@@ -37,11 +39,11 @@ class Attention:
         self, module: Any, rope: Rope | None, *, window: int | None = None, q_norm: Norm | None = None,
         k_norm: Norm | None = None, v_norm: Norm | None = None, sinks: Tensor | None = None,
         soft_cap: float | None = None, query_scale: Callable[[Tensor], Tensor] | None = None,
-        shares: "Attention | None" = None,
+        shares: "Attention | None" = None, gated: bool = False,
     ) -> None:  # fmt: skip
         self.module, self.rope, self.window, self.shares = module, rope, window, shares
         self._dim, self._query_scale, self._is_shared = module.head_dim, query_scale, False
-        self._norms = [q_norm, k_norm, v_norm]
+        self._norms, self._is_gated = [q_norm, k_norm, v_norm], gated
         self._softmax: dict[str, Any] = dict(sm_scale=module.scaling, sinks=sinks, soft_cap=soft_cap)
         if self._dim > MAX_HEAD_DIM:
             raise Unsupported(f"its heads are wider than {MAX_HEAD_DIM}")
@@ -113,9 +115,21 @@ class Attention:
     def can_resume(self, position: int, written: int) -> bool:
         return max(position + 1 - (self.window or position + 1), 0) >= written - self._size
 
-    def _append(self, x: Tensor, batch: Batch, slots: Tensor, return_kv: bool = False) -> Any:
-        """Projects, normalises and rotates, writes to the cache, and returns q [T, heads, D]."""
-        parts, tokens = list(self._project(x)), x.shape[0]
+    def _projected(self, x: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
+        """q with any k and v, and any gate [T, heads, D]."""
+        if not self._is_gated:
+            return self._project(x), None
+        both, *kv = self._project(x)
+        q, gate = both.unflatten(1, (-1, 2, self._dim)).unbind(2)
+        return (q, *kv), gate
+
+    def _output(self, out: Tensor, gate: Tensor | None) -> Tensor:
+        """From [T, heads, D]."""
+        return self._out((out if gate is None else gdn.gated_norm(out, gate, None, gate="sigmoid")).flatten(1))
+
+    def _append(self, projected: Sequence[Tensor], batch: Batch, slots: Tensor, return_kv: bool = False) -> Any:
+        """Normalises and rotates, writes to the cache, and returns q [T, heads, D]."""
+        parts, tokens = list(projected), batch.tokens.shape[0]
         if len(parts) == 2:
             parts.append(parts[1])
         for place, norm in self._apart.items():
@@ -134,12 +148,13 @@ class Attention:
         return batch.once(("rings", self._size), lambda: (batch.requests * self._size).clamp(min=-1))
 
     def step(self, x: Tensor, batch: Rows) -> Tensor:
-        q = self._append(x, batch, self._rings(batch) if self._is_ring else batch.slots)
+        parts, gate = self._projected(x)
+        q = self._append(parts, batch, self._rings(batch) if self._is_ring else batch.slots)
         out = attention.decode(
             q.view(batch.lengths.shape[0], -1, *q.shape[1:]), *self._cache, batch.lengths,
             page_table=batch.page_table, window=self.window, ring=self._is_ring, **self._softmax,
         )  # fmt: skip
-        return self._out(out.view(x.shape[0], -1))
+        return self._output(out.view(q.shape), gate)
 
     def _last_rings(self, batch: Spans) -> Tensor:
         """`_rings` for the tokens that no later one of their span would overwrite."""
@@ -158,17 +173,17 @@ class Attention:
         places = batch.once(key, lambda: torch.arange(first, span.start, device=device) % self._size)
         return [[each[span.request].index_select(0, places)] for each in self._cache]
 
-    def _append_spans(self, x: Tensor, batch: Spans) -> tuple[Tensor, list[Any]]:
+    def _append_spans(self, parts: Sequence[Tensor], batch: Spans) -> tuple[Tensor, list[Any]]:
         """q, and for each span the keys and values [keys, KV heads, D] that it may see, its own last."""
         if not self._is_ring:
-            q = self._append(x, batch, batch.slots)
+            q = self._append(parts, batch, batch.slots)
             firsts = [max(span.start + 1 - (self.window or span.end), 0) for span in batch.spans]
             pairs = zip(batch.spans, firsts, strict=True)
             return q, [[each[span.request, first : span.end] for each in self._cache] for span, first in pairs]
         if self.shares is not None:
-            return self._append(x, batch, batch.slots), batch.once(self.shares, list)
+            return self._append(parts, batch, batch.slots), batch.once(self.shares, list)
         earlier = [self._before(span, batch) for span in batch.spans]
-        q, *new = self._append(x, batch, batch.once(("last", self._size), lambda: self._last_rings(batch)), True)
+        q, *new = self._append(parts, batch, batch.once(("last", self._size), lambda: self._last_rings(batch)), True)
         seen = [
             [concatenated([*old, each[span.rows]]) for old, each in zip(olds, new, strict=True)]
             for span, olds in zip(batch.spans, earlier, strict=True)
@@ -189,10 +204,11 @@ class Attention:
         return attention.attention(q, k, v, mask, causal=True, **self._softmax)
 
     def prefill(self, x: Tensor, batch: Spans) -> Tensor:
-        q, seen = self._append_spans(x, batch)
+        parts, gate = self._projected(x)
+        q, seen = self._append_spans(parts, batch)
         pairs = zip(batch.spans, seen, strict=True)
         outs = [self._attend(q[None, span.rows], k[None], v[None], batch)[0] for span, (k, v) in pairs]
-        return self._out(concatenated(outs).flatten(1))
+        return self._output(concatenated(outs), gate)
 
 
 def concatenated(parts: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """What a layer is told: once, the room for its state; and at each call, whose tokens it is given."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -37,6 +38,7 @@ class Room(Shared):
         format: of a latent cache.
         has_kernels: whether operators are GPU kernels, so that few launches matter more than copies.
         spare_bytes: what is left for copies of weights.
+        recurrent: fp32 [requests, size], what is left of the one tensor that holds all recurrent states.
     """
 
     requests: int
@@ -47,6 +49,13 @@ class Room(Shared):
     format: str
     has_kernels: bool
     spare_bytes: int
+    recurrent: Any = None
+
+    def recurrent_state(self, *shape: int) -> Tensor:
+        """[requests, *shape]. It is zero at the start of a request, and a session can save and restore it."""
+        size = math.prod(shape)
+        state, self.recurrent = self.recurrent[:, :size], self.recurrent[:, size:]
+        return state.unflatten(1, shape)
 
 
 @dataclass
@@ -105,11 +114,13 @@ class Mixer(Protocol):
         module: transformers' module, whose forward this replaces.
         window: the most tokens that one sees, or None for all.
         token_bytes: what a step reads for each token that it sees, once it is allocated.
+        recurrent_size: the floats of each request that it takes from `Room.recurrent_state`.
     """
 
     module: Any
     window: int | None
     token_bytes: int
+    recurrent_size: int
 
     def bypassed(self) -> list[nn.Module]:
         """The modules whose forwards it computes without calling them."""
@@ -124,4 +135,4 @@ class Mixer(Protocol):
     def step(self, x: Tensor, batch: Rows) -> Tensor: ...
 
     def can_resume(self, position: int, written: int) -> bool:
-        """Whether a request can go on from `position`, after the state has taken `written` of its tokens."""
+        """Whether a request can go on from `position`, after `written` tokens. Recurrent states do not count."""

@@ -5,10 +5,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fusewright import moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
+from fusewright.models.layers import shared_expert
 from fusewright.models.layers.batch import Batch, Room, Rows, Unsupported
 from fusewright.models.layers.norm import Norm, Residual
 from fusewright.models.layers.sparse import DenseRouter, SparseBlock
@@ -94,7 +96,12 @@ class MoE:
 
     Args:
         activation: of the shared expert.
+
+    Attributes:
+        all_experts: the routed experts and a gated shared one, if one call can run them all.
     """
+
+    all_experts: moe.Experts | None = None
 
     def __init__(self, module: Any, activation: str = "silu") -> None:
         self.module, self._shared = module, None
@@ -111,11 +118,20 @@ class MoE:
         if self._shared is not None:
             self._shared.allocate(room)
         self._has_kernels, self._dtype = room.has_kernels, room.dtype
+        if self._shared is not None and self._shared._tables and (both := shared_expert.all_experts(self.module)):
+            gates = self._router, self._dense(self.module.shared_expert_gate)
+            weights = [gate[0] for gate in gates if gate is not None and gate[1] is None and gate[2] == room.dtype]
+            if len(weights) == 2 and self._shared._tables["activation"] == both.activation:
+                padding = weights[1].new_zeros(-(len(weights[0]) + 1) % 8, weights[1].shape[1])  # for cuBLAS
+                self.all_experts, self._all_gates = both, torch.cat((*weights, padding))
+                del self._router
 
     @cached_property
     def _router(self) -> tuple[Tensor, Tensor | None, torch.dtype] | None:
-        """The router's dense weight, its bias and its logits' dtype, if it computes no more than that."""
-        gate: Any = self.module.gate
+        return self._dense(self.module.gate)
+
+    def _dense(self, gate: Any) -> tuple[Tensor, Tensor | None, torch.dtype] | None:
+        """A router's dense weight, its bias and its logits' dtype, if it computes no more than that."""
         if type(gate) is moe.Linear:
             rows = torch.arange(gate.out_features, device=gate.codes.device)
             return moe.embedding(rows, gate.packed, self._dtype), gate.bias, self._dtype
@@ -135,7 +151,18 @@ class MoE:
         logits = x.new_empty(tokens, 1, len(gate.weight), dtype=torch.float32)
         return x, absorb(x[:, None], gate.weight[None], logits)[:, 0]  # PyTorch's GEMM would not overlap through PDL
 
+    def _through_all(self, experts: Any, hidden: Residual, norm: Norm, batch: Batch) -> Tensor:
+        count, logits = experts.down_proj.shape[0], None
+        if batch.tokens.shape[0] <= MAX_FUSED_ROUTER_TOKENS:
+            x, logits = hidden.projected(norm, self._all_gates[:count], None, self._dtype)
+        else:
+            x = hidden.normed(norm)
+        logits = functional.linear(x, self._all_gates)[:, :count] if logits is None else logits
+        return experts(x, *moe.route(logits, **self.module.routing, shared_expert=True))
+
     def __call__(self, hidden: Residual, norm: Norm, batch: Batch) -> Update:
+        if self.all_experts is not None:
+            return self._through_all(self.all_experts, hidden, norm, batch), None
         if not self._has_parts:
             return _called(self.module, hidden.normed(norm)), None
         shared = None if self._shared is None else partial(self._shared.output, batch=batch)

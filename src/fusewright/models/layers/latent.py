@@ -27,6 +27,7 @@ class LatentAttention:
     """
 
     window: int | None = None
+    recurrent_size = 0
 
     def __init__(self, module: Any, rope: Rope, *, style: str) -> None:
         if not latent.is_latent(module):

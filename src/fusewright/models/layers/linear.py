@@ -28,4 +28,4 @@ def joined(room: Room, *layers: Any) -> Projections:
     room.spare_bytes -= size
     weight, bias = moe.PackedWeight.cat(weights), None if biases[0] is None else torch.cat(biases)
     sizes = [layer.out_features for layer in layers]
-    return lambda x: moe.linear(x, weight, bias).split_with_sizes(sizes, 1)
+    return lambda x: moe.linear(x, weight, bias).split_with_sizes(sizes, -1)

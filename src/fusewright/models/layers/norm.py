@@ -69,11 +69,11 @@ class Residual:
     ) -> tuple[Tensor, Tensor | None]:
         """`normed`, and a narrow projection of it if the same launch can give that."""
         update, extra, update_norm, multiplier, scale = self._waiting
-        if not (extra is update_norm is scale is None) or norm.weight is None or norm.offset:
+        if not (extra is update_norm is scale is None) or norm.weight is None:
             return self.normed(norm), None
         del self._waiting
         self.total, *results = add_rms_linear(
-            self.total, update, norm.weight, weight, bias, norm.eps, multiplier, dtype
+            self.total, update, norm.weight, weight, bias, norm.eps, multiplier, dtype, offset=norm.offset
         )
         return results[0], results[1]
 

@@ -18,11 +18,13 @@ class Rope:
     Attributes:
         layer_type: for a module that has frequencies for each kind of layer.
         doubled: whether the module returns each cosine and sine twice.
+        has_axes: whether it takes a position on each axis of M-RoPE. A text token has the same on all.
     """
 
     module: Any
     layer_type: str | None = None
     doubled: bool = True
+    has_axes: bool = False
 
     def table(self, room: Room) -> Tensor:
         """fp32 [positions, rotated columns], each row [cos | sin]."""
@@ -32,8 +34,7 @@ class Rope:
         module = copy.copy(self.module)  # LongRoPE replaces its module's buffers when it is called
         module._buffers = dict(module._buffers)
         like = torch.empty(1, 1, dtype=torch.float32, device=room.device)
-        positions = torch.arange(room.capacity, device=room.device).clamp(max=(room.rope_rows or room.capacity) - 1)[
-            None
-        ]
+        positions = torch.arange(room.capacity, device=room.device).clamp(max=(room.rope_rows or room.capacity) - 1)
+        positions = positions.expand(3, 1, -1) if self.has_axes else positions[None]
         kind = () if self.layer_type is None else (self.layer_type,)
         return structure.angle_table(module(like, positions, *kind), self.doubled)
