@@ -54,7 +54,9 @@ class _Call:
             return None
         if self.is_found_by_stock() and self.positions.shape[1] == self.tokens.shape[1]:
             return starts.from_steps(self.positions, self.tokens)
-        return starts.from_positions(self.positions, self.tokens, self.padding, self.cache)
+        masks = given.get("attention_mask")  # `generate` makes one for each kind of layer if the cache is static
+        padding = masks.get("linear_attention") if isinstance(masks, dict) else self.padding
+        return starts.from_positions(self.positions, self.tokens, padding, self.cache)
 
 
 def is_patched(traits: Traits) -> bool:
