@@ -85,7 +85,7 @@ def unsupported(call: Step, target: Target) -> str | None:
 
 def choose(call: Step, target: Target) -> Config:
     block_v, block_k = map(padded, call.states.shape[2:])
-    return Config(block_k, block_v, min(16, max(1, block_k * block_v // 2048)))
+    return Config(block_k, block_v, min(16, max(1, block_k * block_v // 1024)))
 
 
 def build(plan: Plan, call: Step, config: Config) -> None:

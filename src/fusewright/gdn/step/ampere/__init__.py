@@ -1,4 +1,4 @@
-"""The decode step for one token, on every NVIDIA GPU from sm_80 on. Memory bounds it, on Hopper too."""
+"""The decode step at dims of 128, on every NVIDIA GPU from sm_80 on. Memory bounds it, on Hopper too."""
 
 from fusewright.gdn.step.ampere.config import Config, choose
 from fusewright.gdn.step.api import Step
@@ -11,14 +11,15 @@ from fusewright.runtime.target import Target
 __all__ = ["build", "choose", "unsupported"]
 
 MAX_GROUP = 8
+MAX_HEAD_TOKENS = 32
 
 
 def unsupported(call: Step, target: Target) -> str | None:
     states = call.states
-    if call.q.shape[1] != 1:
-        return "there is more than one token"
     if states.shape[2:] != (128, 128) or states.shape[1] > MAX_GROUP * call.q.shape[2]:
         return f"it takes dims of 128, and up to {MAX_GROUP} value heads for each key head"
+    if call.q.shape[1] * padded(states.shape[1] // call.q.shape[2]) > MAX_HEAD_TOKENS:
+        return f"its tokens, times the value heads of a key head, are more than {MAX_HEAD_TOKENS}"
     if not states[:1].is_contiguous() or states.data_ptr() % 16 or (len(states) > 1 and states.stride(0) % 4):
         return "the states are not each contiguous, at multiples of 16 bytes"
     return None
@@ -28,7 +29,7 @@ def build(plan: Plan, call: Step, config: Config) -> None:
     common = arguments(plan, call)
     common["states"] = call.states, call.states.stride(0) // 4 if len(call.states) > 1 else 0
     plan.launch(
-        backends.load(__package__, "kernel").step_one_token, (len(call.q) * call.q.shape[2],),
-        num_warps=config.num_warps, **common,
+        backends.load(__package__, "kernel").step_streamed, (len(call.q) * call.q.shape[2],),
+        num_warps=config.num_warps, **common, TOKENS=call.q.shape[1], STAGED=config.staged, EARLY=config.early,
         BLOCK_G=padded(common["GROUP"]), BLOCK_V=config.block_v, DEPTH=config.depth, PREFETCH=config.prefetch,
     )  # fmt: skip

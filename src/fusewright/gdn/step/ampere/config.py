@@ -1,4 +1,4 @@
-"""Tile sizes of the one-token kernel."""
+"""Tile sizes of the kernel."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ class Config(NamedTuple):
     depth: int  # tiles whose loads are under way
     num_warps: int
     prefetch: bool
+    staged: bool = False
+    early: int = 1
 
 
 def choose(call: Step, target: Target) -> Config:
-    return Config(64, 3, 16, target.has_pdl and len(call.q) * call.q.shape[2] <= target.num_sms)
+    return Config(64, 2, 16, target.has_pdl and len(call.q) * call.q.shape[2] <= target.num_sms)

@@ -1,19 +1,20 @@
-"""The decode step for one token. A program has one key head of one request, with its GROUP value heads.
+"""The decode step at dims of 128. A program has one key head of one request, with its GROUP value heads.
 
-Tile: BLOCK_V rows of a state, in registers. Eight threads share a row, so a sum over it takes three shuffles. The
-    loads of DEPTH tiles are under way at a time.
+Tile: BLOCK_V rows of a state. Eight threads share a row, so a sum over it takes three shuffles. The loads of DEPTH
+    tiles are under way at a time.
 Warps: all alike. They make q, k, v and the gates with a thread for each channel, then stream the tiles, and last
     take a head each for the norm.
-Shared memory: q and k; and v, the decay, beta and the output of each row. 17 KiB at the most.
+Shared memory: for each token, q and k; and v, the decay, beta and the output of each row.
 Barriers: only the block's, which the compiler puts between shared memory's stores and loads.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.prefetch import prefetch_l2
-from fusewright.device.versions import barrier
+from fusewright.device.versions import barrier, cp_async
 from fusewright.gdn.activations import activated
 from fusewright.gdn.chunk.common import inverse_norm
 from fusewright.gdn.recurrent.device import result, slot_of
@@ -21,8 +22,8 @@ from fusewright.gdn.step import common
 
 
 @gluon.jit
-def _to_shared(values):
-    return gl.allocate_shared_memory(gl.float32, values.shape, gl.SwizzledSharedLayout(1, 1, 1, [0]), values)
+def _shared(TOKENS: gl.constexpr, WIDTH: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [TOKENS, WIDTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -33,12 +34,12 @@ def _prefetch_conv(conv_states, conv_weight, slot, in_pool, channels, TAPS: gl.c
 
 
 @gluon.jit(do_not_specialize=["pool_size"])
-def step_one_token(
+def step_streamed(
     q, k, v, z, a, b, conv_states, states, slots, positions, conv_weight, conv_bias, a_log, dt_bias, norm_weight, out,
     pool_size, scale, max_beta, eps,
-    KEY_HEADS: gl.constexpr, GROUP: gl.constexpr, K: gl.constexpr, V: gl.constexpr, TAPS: gl.constexpr,
-    GATE: gl.constexpr, BLOCK_G: gl.constexpr, BLOCK_V: gl.constexpr, DEPTH: gl.constexpr, PREFETCH: gl.constexpr,
-    PDL: gl.constexpr,
+    TOKENS: gl.constexpr, KEY_HEADS: gl.constexpr, GROUP: gl.constexpr, K: gl.constexpr, V: gl.constexpr,
+    TAPS: gl.constexpr, GATE: gl.constexpr, BLOCK_G: gl.constexpr, BLOCK_V: gl.constexpr, DEPTH: gl.constexpr,
+    PREFETCH: gl.constexpr, STAGED: gl.constexpr, EARLY: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """`states` is a pointer, and the stride between slots in fours."""
     WARPS: gl.constexpr = gl.num_warps()
@@ -50,77 +51,114 @@ def step_one_token(
     TILES: gl.constexpr = GROUP * V // BLOCK_V
     row, key_head = (gl.program_id(0) // KEY_HEADS).to(gl.int64), (gl.program_id(0) % KEY_HEADS).to(gl.int64)
 
-    # Rows past the group's, where that is no power of two, repeat its last.
-    pair, rows = gl.arange(0, 2 * K, FLAT), gl.arange(0, BLOCK_G * V, FLAT)
-    qk_channels = (pair // K * KEY_HEADS + key_head) * K + pair % K
+    # Heads past the group's, where that is no power of two, repeat its last.
+    pair, rows, places = gl.arange(0, 2 * K, FLAT), gl.arange(0, BLOCK_G * V, FLAT), gl.arange(0, BLOCK_G * V, HEAD)
     members = gl.minimum(rows // V, GROUP - 1)
+    qk_channels = (pair // K * KEY_HEADS + key_head) * K + pair % K
     v_channels = 2 * KEY_HEADS * K + (key_head * GROUP + members) * V + rows % V
     own_states = states[0] + key_head * (GROUP * V * K)
 
     if PREFETCH:  # the slot may yet change, which would only waste this
         likely = slot_of(slots, row)
         is_likely, lines = (likely >= 0) & (likely < pool_size), gl.arange(0, BLOCK_G * V * K // 32, FLAT) * 32
-        prefetch_l2(own_states + likely * states[1] * 4 + lines, is_likely & (lines < GROUP * V * K))
         _prefetch_conv(conv_states, conv_weight, likely, is_likely, qk_channels, TAPS)
         _prefetch_conv(conv_states, conv_weight, likely, is_likely, v_channels, TAPS)
         prefetch_l2(a_log + key_head * GROUP + members, rows % V == 0)
         prefetch_l2(dt_bias + key_head * GROUP + members, rows % V == 0)
         prefetch_l2(norm_weight + rows % V, rows % 16 == 0)
+        prefetch_l2(own_states + likely * states[1] * 4 + lines, is_likely & (lines < GROUP * V * K))
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 
-    # The small loads come first, or they would queue behind the tiles.
-    slot, position = slot_of(slots, row), common.position_of(positions, row, 0)
-    q_head, k_head = common.of_head(q, row, 0, key_head), common.of_head(k, row, 0, key_head)
-    qk = gl.load(gl.where(pair < K, q_head + pair.to(gl.int64) * q[4], k_head + (pair - K).to(gl.int64) * k[4]))
-    value = gl.load(common.of_values(v, row, 0, key_head, members, rows % V))
-    qk_taps = common.load_taps(conv_weight, conv_bias, qk_channels, True, TAPS)
-    v_taps = common.load_taps(conv_weight, conv_bias, v_channels, True, TAPS)
-    raw_gates = common.load_gates(a, b, a_log, dt_bias, row, 0, key_head, members, GROUP)
-    places = gl.arange(0, BLOCK_G * V, HEAD)
-    gate = gl.load(common.of_values(z, row, 0, key_head, gl.minimum(places // V, GROUP - 1), places % V))
-    gains = gl.load(norm_weight + places % V)
-    writes = (slot >= 0) & (slot < pool_size) & (position >= 0)
-    reads = writes & (position != 0)
-    qk_window = common.load_window(conv_states, slot, qk_channels, reads, TAPS)
-    v_window = common.load_window(conv_states, slot, v_channels, reads, TAPS)
+    slot, loaded, tiles = slot_of(slots, row), (), ()
+    in_pool = (slot >= 0) & (slot < pool_size)
     tile = own_states + slot * states[1] * 4
     tile += gl.arange(0, BLOCK_V, ROWS)[:, None] * K + gl.arange(0, K, COLUMNS)[None, :]
-    loaded = ()
-    for first in gl.static_range(min(DEPTH, TILES)):
-        loaded += (gl.load(tile + first * BLOCK_V * K, reads, other=0.0),)
+    if STAGED:
+        ring = gl.allocate_shared_memory(gl.float32, [DEPTH, BLOCK_V, K], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    for first in gl.static_range(EARLY):
+        if STAGED:
+            cp_async(ring.index(first), tile + first * BLOCK_V * K, in_pool)
+            async_copy.commit_group()
+        else:
+            tiles += (gl.load(tile + first * BLOCK_V * K, in_pool, other=0.0),)
+    if EARLY > 0:
+        barrier()  # or the assembler holds those loads back until the small ones have come
+    for token in gl.static_range(TOKENS):
+        q_head, k_head = common.of_head(q, row, token, key_head), common.of_head(k, row, token, key_head)
+        qk = gl.load(gl.where(pair < K, q_head + pair.to(gl.int64) * q[4], k_head + (pair - K).to(gl.int64) * k[4]))
+        value = gl.load(common.of_values(v, row, token, key_head, members, rows % V))
+        gate = gl.load(common.of_values(z, row, token, key_head, gl.minimum(places // V, GROUP - 1), places % V))
+        raw_gates = common.load_gates(a, b, a_log, dt_bias, row, token, key_head, members, GROUP)
+        loaded += ((qk, value, gate, raw_gates, common.position_of(positions, row, token)),)
+    qk_taps = common.load_taps(conv_weight, conv_bias, qk_channels, True, TAPS)
+    v_taps = common.load_taps(conv_weight, conv_bias, v_channels, True, TAPS)
+    gains = gl.load(norm_weight + places % V)
+    qk_window = common.load_window(conv_states, slot, qk_channels, in_pool, TAPS)
+    v_window = common.load_window(conv_states, slot, v_channels, in_pool, TAPS)
+    for first in gl.static_range(EARLY, DEPTH):
+        if STAGED:
+            cp_async(ring.index(first), tile + first * BLOCK_V * K, in_pool)
+            async_copy.commit_group()
+        else:
+            tiles += (gl.load(tile + first * BLOCK_V * K, in_pool, other=0.0),)
 
-    qk, qk_window = common.convolved(qk_window, qk, qk_taps, 1, TAPS)
-    value, v_window = common.convolved(v_window, value, v_taps, 1, TAPS)
-    decay, beta = common.gates(raw_gates, max_beta)
-    qk_shared, v_shared, decays, betas = _to_shared(qk), _to_shared(value), _to_shared(decay), _to_shared(beta)
-    query, key = qk_shared.slice(0, K).load(COLUMNS), qk_shared.slice(K, K).load(COLUMNS)
-    q_factor = scale * inverse_norm(gl.sum(query * query, 0))
-    k_factor = inverse_norm(gl.sum(key * key, 0))
-    outputs = ()
-    for number in gl.static_range(TILES):
-        if number + DEPTH < TILES:
-            loaded += (gl.load(tile + (number + DEPTH) * BLOCK_V * K, reads, other=0.0),)
-        own_v = v_shared.slice(number * BLOCK_V, BLOCK_V).load(ROWS)
-        own_beta = betas.slice(number * BLOCK_V, BLOCK_V).load(ROWS)
-        state = loaded[number] * decays.slice(number * BLOCK_V, BLOCK_V).load(ROWS)[:, None]
-        update = own_beta * k_factor * (own_v - k_factor * gl.sum(state * key[None, :], 1))
-        state += update[:, None] * key[None, :]
-        gl.store(tile + number * BLOCK_V * K, state, writes)
-        outputs += (q_factor * gl.sum(state * query[None, :], 1),)
-
-    shared = gl.allocate_shared_memory(gl.float32, [BLOCK_G * V], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    for part in gl.static_range(TILES):
-        shared.slice(part * BLOCK_V, BLOCK_V).store(outputs[part])
+    # Padding gets a decay of 1 and zeros, and a first token a decay of 0.
+    queries_and_keys, values = _shared(TOKENS, 2 * K), _shared(TOKENS, BLOCK_G * V)
+    decays, betas = _shared(TOKENS, BLOCK_G * V), _shared(TOKENS, BLOCK_G * V)
+    for token in gl.static_range(TOKENS):
+        qk, value, gate, raw_gates, position = loaded[token]
+        qk, qk_window = common.convolved(qk_window, qk, qk_taps, position, TAPS)
+        value, v_window = common.convolved(v_window, value, v_taps, position, TAPS)
+        decay, beta = common.gates(raw_gates, max_beta)
+        queries_and_keys.index(token).store(gl.where(position < 0, 0.0, qk))
+        values.index(token).store(gl.where(position < 0, 0.0, value))
+        decays.index(token).store(gl.where(position < 0, 1.0, gl.where(position == 0, 0.0, decay)))
+        betas.index(token).store(gl.where(position < 0, 0.0, beta))
     barrier()
-    common.store_window(conv_states, slot, qk_channels, qk_window, writes, TAPS)
-    common.store_window(conv_states, slot, v_channels, v_window, writes & (rows < GROUP * V), TAPS)
-    found = shared.load(HEAD).reshape([BLOCK_G, V])
-    unit = found * gl.rsqrt(gl.sum(found * found, 1) * (1.0 / V) + eps)[:, None]
-    found = (
-        gl.convert_layout(unit.reshape([BLOCK_G * V]), HEAD)
-        * gains.to(gl.float32)
-        * activated(gate.to(gl.float32), GATE)
-    )
-    found = result(gl.where(position < 0, 0.0, found), slot, pool_size).to(out.dtype.element_ty)
-    gl.store(out + (row * KEY_HEADS + key_head) * (GROUP * V) + places, found, places < GROUP * V)
+    common.store_window(conv_states, slot, qk_channels, qk_window, in_pool, TAPS)
+    common.store_window(conv_states, slot, v_channels, v_window, in_pool & (rows < GROUP * V), TAPS)
+
+    if TOKENS == 1:
+        query, key, q_factor, k_factor = _query_and_key(queries_and_keys.index(0), scale, K, COLUMNS)
+    outputs = _shared(TOKENS, BLOCK_G * V)
+    for number in gl.static_range(TILES):
+        if STAGED:
+            async_copy.wait_group(DEPTH - 1)
+            state = ring.index(number % DEPTH).load(TILE)
+            if number + DEPTH < TILES:
+                cp_async(ring.index(number % DEPTH), tile + (number + DEPTH) * BLOCK_V * K, in_pool)
+            async_copy.commit_group()
+        else:
+            state = tiles[number]
+            if number + DEPTH < TILES:
+                tiles += (gl.load(tile + (number + DEPTH) * BLOCK_V * K, in_pool, other=0.0),)
+        for at in range(TOKENS):
+            if TOKENS > 1:
+                query, key, q_factor, k_factor = _query_and_key(queries_and_keys.index(at), scale, K, COLUMNS)
+            own_value = values.index(at).slice(number * BLOCK_V, BLOCK_V).load(ROWS)
+            own_beta = betas.index(at).slice(number * BLOCK_V, BLOCK_V).load(ROWS)
+            own_decay = decays.index(at).slice(number * BLOCK_V, BLOCK_V).load(ROWS)[:, None]
+            state = state * own_decay if positions is None else gl.where(own_decay == 0, 0.0, state * own_decay)
+            update = own_beta * k_factor * (own_value - k_factor * gl.sum(state * key[None, :], 1))
+            state += update[:, None] * key[None, :]
+            if TOKENS == 1:
+                gl.store(tile + number * BLOCK_V * K, state, in_pool)
+            outputs.index(at).slice(number * BLOCK_V, BLOCK_V).store(q_factor * gl.sum(state * query[None, :], 1))
+        if TOKENS > 1:
+            gl.store(tile + number * BLOCK_V * K, state, in_pool)
+
+    for token in gl.static_range(TOKENS):
+        found = outputs.index(token).load(HEAD).reshape([BLOCK_G, V])
+        unit = found * gl.rsqrt(gl.sum(found * found, 1) * (1.0 / V) + eps)[:, None]
+        gated = gl.convert_layout(unit.reshape([BLOCK_G * V]), HEAD) * gains.to(gl.float32)
+        gated = gl.where(loaded[token][4] < 0, 0.0, gated * activated(loaded[token][2].to(gl.float32), GATE))
+        target = out + ((row * TOKENS + token) * KEY_HEADS + key_head) * (GROUP * V) + places
+        gl.store(target, result(gated, slot, pool_size).to(out.dtype.element_ty), places < GROUP * V)
+
+
+@gluon.jit
+def _query_and_key(memory, scale, K: gl.constexpr, COLUMNS: gl.constexpr):
+    """With the factors that normalise and scale them."""
+    query, key = memory.slice(0, K).load(COLUMNS), memory.slice(K, K).load(COLUMNS)
+    return query, key, scale * inverse_norm(gl.sum(query * query, 0)), inverse_norm(gl.sum(key * key, 0))

@@ -21,7 +21,7 @@ _PROBLEMS: dict[str, Problem] = {
     "recurrent/one-token": Recurrent(3, key_heads=2, heads=4),
     "recurrent/96x192": Recurrent(2, 8, 1, 3, 96, 192, FP16, "none", "spread", l2norm=False),
     "step/one-token": Step(3, key_heads=2, heads=4),
-    "step/interleaved": Step(5, 1, 2, 6, interleaved=True, extras=True, layout="sliced"),
+    "step/interleaved": Step(4, 2, 2, 6, interleaved=True, extras=True, layout="sliced"),
     "step/four-tokens": Step(4, 4, 2, 4, 24, 40, FP16, "none", "shifted", taps=3, extras=True),
     "conv/gradient": Conv(70, 2, training=True),
     "conv/packed": Conv(2, lengths=LENGTHS, channels=(3, 32), bias=True, states=True, training=True),

@@ -140,5 +140,5 @@ class Step(Recurrent):
         return step_reference.step(step_api.Step(**fields, **self._options, scale=self.key_dim**-0.5, eps=EPS))[0]
 
     def case(self, name: str) -> CheckCase:
-        tuned = self.tokens == 1 and self.key_dim == self.value_dim == 128 and self.layout in ("contiguous", "sliced")
+        tuned = self.key_dim == self.value_dim == 128 and self.layout in ("contiguous", "sliced")
         return CheckCase(name, "gdn.step", self, tuned=tuned)
