@@ -23,7 +23,7 @@ import typer
 from torch import Tensor
 
 import fusewright
-from fusewright import attention, mla, moe, rope, trimul
+from fusewright import attention, gdn, mla, moe, rope, trimul
 from fusewright.harness import cases, environment
 from fusewright.runtime.target import SM_90
 
@@ -131,6 +131,26 @@ def triangles(dim: int, dtype: torch.dtype = torch.bfloat16) -> Step:
     return lambda length: layer(values(1, length, length, dim, dtype=dtype), values(1, length, length))
 
 
+def delta_net(operator: str) -> Step:
+    wide = partial(values, dtype=torch.float32)
+    taps, gains = values(8192, 4).requires_grad_(), values(128).requires_grad_()
+    weights = dict(conv_weight=taps.detach(), norm_weight=gains.detach(), a_log=wide(32), dt_bias=wide(32))
+
+    def heads(*rows: int) -> list[Tensor]:
+        return [values(*rows, count, 128) for count in (16, 16, 32)]
+
+    return {
+        "chunk": lambda n: gdn.chunk(*(t.requires_grad_() for t in heads(1, n)), wide(1, n, 32), wide(1, n, 32))[0],
+        "recurrent": lambda n: gdn.recurrent(*heads(n, 1), *wide(2, n, 1, 32), wide(n, 32, 128, 128), None),
+        "step": lambda n: gdn.step(
+            *heads(n, 1), values(n, 1, 32, 128), *values(2, n, 1, 32), values(n, 8192, 3), wide(n, 32, 128, 128), None,
+            **weights,
+        ),
+        "conv": lambda n: gdn.conv(values(1, n, 8192), taps)[0],
+        "gated_norm": lambda n: gdn.gated_norm(*values(2, n, 32, 128), gains),
+    }[operator]  # fmt: skip
+
+
 class Case(NamedTuple):
     make: Callable[[], Step]
     size: int  # of the first call, and the largest for a warm-up
@@ -152,6 +172,8 @@ CASES = {
     **{f"attention.{name}": Case(partial(kv_cache, name), 64) for name in ("decode", "append")},
     **{f"trimul/{dim}": Case(partial(triangles, dim), 64) for dim in (128, 256)},
     "trimul/128-fp32": Case(partial(triangles, 128, torch.float32), 64),
+    **{f"gdn.{name}": Case(partial(delta_net, name), 1024) for name in ("chunk", "conv", "gated_norm")},
+    **{f"gdn.{name}": Case(partial(delta_net, name), 64) for name in ("recurrent", "step")},
 }
 
 

@@ -33,6 +33,10 @@ EACH_KERNEL = [
     "rope/ixformer/mla_rope",
     "rope/ixformer/minicpm3_fused_copy_kv",
     "trimul/update/fp32-hidden-gate",
+    "gdn/recurrent/one-token",
+    "gdn/step/one-token",
+    "gdn/conv/packed",
+    "gdn/gated_norm/gradient",
 ]
 # The largest tiles, which must fit in 99 KB.
 LARGEST = [
@@ -41,6 +45,7 @@ LARGEST = [
     "mla/decode/bf16/128-heads",
     "moe/experts/4-bit/crowded",
     "trimul/update/autocast",
+    "gdn/step/interleaved",
 ]
 BUILDS = [
     *((name, SM_90) for name in CASES),
