@@ -50,7 +50,9 @@ def of_values(source, row, token, key_head, member, columns):
 
 @triton.jit
 def position_of(positions, row, token):
-    return 1 if positions is None else tl.load(positions[0] + row * positions[1] + token * positions[2])
+    return (
+        1 if positions is None else tl.load(positions[0] + row * positions[1] + tl.cast(token, tl.int64) * positions[2])
+    )
 
 
 @triton.jit

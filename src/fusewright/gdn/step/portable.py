@@ -1,10 +1,12 @@
-"""The decode step, for any dims and up to 8 tokens.
+"""The decode step, for any dims. A program has one key head of one request, with its GROUP value heads.
 
-A program has one key head of one request. It takes the value heads in turn, each with its whole state in registers.
+It works in three phases, with fp32 scratch and a barrier between them: the convolution; the rule, on BLOCK_R rows of a
+state at a time; and the norm.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -18,64 +20,92 @@ from fusewright.runtime.sizes import padded
 from fusewright.runtime.target import Target
 
 
-@triton.jit(do_not_specialize=["tokens", "pool_size"])
-def step_by_heads(
-    q, k, v, z, a, b, conv_states, states, slots, positions, conv_weight, conv_bias, a_log, dt_bias, norm_weight, out,
-    tokens, pool_size, scale, max_beta, eps,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    GATE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
+@triton.jit
+def _convolve(
+    inputs, token_stride, mixed, conv, slot, positions, row, tokens, channels, live,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    row, key_head = (tl.program_id(0) // KEY_HEADS).to(tl.int64), (tl.program_id(0) % KEY_HEADS).to(tl.int64)
-    rows, columns = tl.arange(0, BLOCK_V).to(tl.int64), tl.arange(0, BLOCK_K).to(tl.int64)
+    """One head's channels, from pointers to its first token, into `mixed` [tokens, WIDTH]."""
+    conv_states, conv_weight, conv_bias = conv
+    taps = common.load_taps(conv_weight, conv_bias, channels, live, TAPS)
+    window = common.load_window(conv_states, slot, channels, live, TAPS)
+    for token in range(tokens):
+        new = tl.load(inputs + tl.cast(token, tl.int64) * token_stride, live, other=0.0)
+        found, window = common.convolved(window, new, taps, common.position_of(positions, row, token), TAPS)
+        tl.store(mixed + token * WIDTH, found, live)
+    tl.debug_barrier()
+    common.store_window(conv_states, slot, channels, window, live, TAPS)
+
+
+@triton.jit(do_not_specialize=["tokens", "pool_size"])
+def step_in_phases(
+    q, k, v, z, a, b, conv_states, states, slots, positions, conv_weight, conv_bias, a_log, dt_bias, norm_weight, out,
+    scratch, tokens, pool_size, scale, max_beta, eps,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
+    GATE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = 2 * K + 2 * GROUP * V  # a token's scratch: q, k, each v, and each output before the norm
+    program = tl.program_id(0).to(tl.int64)
+    row, key_head, mixed = program // KEY_HEADS, program % KEY_HEADS, scratch + program * tokens * WIDTH
+    lanes, columns = tl.arange(0, BLOCK_V).to(tl.int64), tl.arange(0, BLOCK_K).to(tl.int64)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    slot = slot_of(slots, row)
+    slot, conv = slot_of(slots, row), (conv_states, conv_weight, conv_bias)
     in_pool = (slot >= 0) & (slot < pool_size)
-    live_v, live_k = in_pool & (rows < V), in_pool & (columns < K)
-    q_channels, k_channels = key_head * K + columns, (KEY_HEADS + key_head) * K + columns
-    q_taps = common.load_taps(conv_weight, conv_bias, q_channels, live_k, TAPS)
-    k_taps = common.load_taps(conv_weight, conv_bias, k_channels, live_k, TAPS)
-    gains = tl.load(norm_weight + rows, rows < V, other=0.0).to(tl.float32)
+    live_v, live_k = in_pool & (lanes < V), in_pool & (columns < K)
+
+    for part in tl.static_range(2):
+        source = k if part else q
+        inputs, channels = common.of_head(source, row, 0, key_head) + columns * source[4], key_head * K + columns
+        _convolve(
+            inputs, source[2], mixed + part * K + columns, conv, slot, positions, row, tokens,
+            part * KEY_HEADS * K + channels, live_k, WIDTH, TAPS,
+        )  # fmt: skip
+    for member in range(GROUP):
+        _convolve(
+            common.of_values(v, row, 0, key_head, member, lanes), v[2], mixed + 2 * K + member * V + lanes, conv, slot,
+            positions, row, tokens, 2 * KEY_HEADS * K + (key_head * GROUP + member) * V + lanes, live_v, WIDTH, TAPS,
+        )  # fmt: skip
+    tl.debug_barrier()
 
     for member in range(GROUP):
-        head = key_head * GROUP + member
-        v_channels = 2 * KEY_HEADS * K + head * V + rows
-        v_taps = common.load_taps(conv_weight, conv_bias, v_channels, live_v, TAPS)
-        q_window = common.load_window(conv_states, slot, q_channels, live_k, TAPS)
-        k_window = common.load_window(conv_states, slot, k_channels, live_k, TAPS)
-        v_window = common.load_window(conv_states, slot, v_channels, live_v, TAPS)
-        tile = (
-            states[0] + slot * states[1] + head * states[2] + rows[:, None] * states[3] + columns[None, :] * states[4]
-        )
-        state = tl.load(tile, live_v[:, None] & live_k[None, :], other=0.0)
+        for first in range(0, V, BLOCK_R):
+            rows = (first + tl.arange(0, BLOCK_R)).to(tl.int64)
+            tile = states[0] + slot * states[1] + (key_head * GROUP + member) * states[2]
+            tile += rows[:, None] * states[3] + columns[None, :] * states[4]
+            live = in_pool & (rows < V)
+            state = tl.load(tile, live[:, None] & live_k[None, :], other=0.0)
+            for token in range(tokens):
+                position, own = common.position_of(positions, row, token), mixed + token * WIDTH
+                if position >= 0:
+                    query = l2norm(tl.load(own + columns, live_k, other=0.0)) * scale
+                    key = l2norm(tl.load(own + K + columns, live_k, other=0.0))
+                    value = tl.load(own + 2 * K + member * V + rows, live, other=0.0)
+                    loaded = common.load_gates(a, b, a_log, dt_bias, row, token, key_head, member, GROUP)
+                    decay, beta = common.gates(loaded, max_beta)
+                    state, found = advance(tl.where(position == 0, 0.0, state), query, key, value, decay, beta)
+                    tl.store(own + 2 * K + (GROUP + member) * V + rows, found, live)
+            tl.debug_barrier()  # several warps may hold one element of a small tile
+            tl.store(tile, state, live[:, None] & live_k[None, :])
+    tl.debug_barrier()
+
+    gains = tl.load(norm_weight + lanes, lanes < V, other=0.0).to(tl.float32)
+    for member in range(GROUP):
         for token in range(tokens):
-            position = common.position_of(positions, row, token)
-            query = tl.load(common.of_head(q, row, token, key_head) + columns * q[4], live_k, other=0.0)
-            key = tl.load(common.of_head(k, row, token, key_head) + columns * k[4], live_k, other=0.0)
-            value = tl.load(common.of_values(v, row, token, key_head, member, rows), live_v, other=0.0)
-            gate = tl.load(common.of_values(z, row, token, key_head, member, rows), live_v, other=0.0)
-            loaded = common.load_gates(a, b, a_log, dt_bias, row, token, key_head, member, GROUP)
-            decay, beta = common.gates(loaded, max_beta)
-            query, q_window = common.convolved(q_window, query, q_taps, position, TAPS)
-            key, k_window = common.convolved(k_window, key, k_taps, position, TAPS)
-            value, v_window = common.convolved(v_window, value, v_taps, position, TAPS)
-            state, found = tl.where(position == 0, 0.0, state), tl.zeros([BLOCK_V], tl.float32)
-            if position >= 0:
-                state, found = advance(state, l2norm(query) * scale, l2norm(key), value, decay, beta)
-                factor = tl.rsqrt(tl.sum(found * found) * (1.0 / V) + eps)
-                found *= factor * gains * activated(gate.to(tl.float32), GATE)
-            target = out + ((row * tokens + token) * (KEY_HEADS * GROUP) + head) * V + rows
-            tl.store(target, result(found, slot, pool_size).to(out.dtype.element_ty), rows < V)
-        tl.debug_barrier()
-        tl.store(tile, state, live_v[:, None] & live_k[None, :])
-        common.store_window(conv_states, slot, v_channels, v_window, live_v, TAPS)
-        common.store_window(conv_states, slot, q_channels, q_window, live_k & (member == GROUP - 1), TAPS)
-        common.store_window(conv_states, slot, k_channels, k_window, live_k & (member == GROUP - 1), TAPS)
+            is_padding = common.position_of(positions, row, token) < 0
+            raw = tl.load(mixed + token * WIDTH + 2 * K + (GROUP + member) * V + lanes, live_v, other=0.0)
+            gate = tl.load(common.of_values(z, row, token, key_head, member, lanes), live_v, other=0.0).to(tl.float32)
+            gated = raw * tl.rsqrt(tl.sum(raw * raw) * (1.0 / V) + eps) * gains * activated(gate, GATE)
+            gated = result(tl.where(is_padding, 0.0, gated), slot, pool_size).to(out.dtype.element_ty)
+            tl.store(
+                out + (((row * tokens + token) * KEY_HEADS + key_head) * GROUP + member) * V + lanes, gated, lanes < V
+            )
 
 
 class Config(NamedTuple):
-    block_k: int  # these two hold a whole state
+    block_k: int  # these two hold a whole head
     block_v: int
+    block_r: int
     num_warps: int
 
 
@@ -85,11 +115,15 @@ def unsupported(call: Step, target: Target) -> str | None:
 
 def choose(call: Step, target: Target) -> Config:
     block_v, block_k = map(padded, call.states.shape[2:])
-    return Config(block_k, block_v, min(16, max(1, block_k * block_v // 1024)))
+    block_r = min(block_v, 8192 // block_k)
+    return Config(block_k, block_v, block_r, min(8, max(1, block_k * block_r // 512)))
 
 
 def build(plan: Plan, call: Step, config: Config) -> None:
+    (batch, tokens, key_heads, key_dim), (heads, value_dim) = call.q.shape, call.states.shape[1:3]
+    scratch = plan.empty((batch * tokens * 2 * (key_heads * key_dim + heads * value_dim),), torch.float32)
     plan.launch(
-        step_by_heads, (len(call.q) * call.q.shape[2],), num_warps=config.num_warps,
-        **common.arguments(plan, call), tokens=call.q.shape[1], BLOCK_K=config.block_k, BLOCK_V=config.block_v,
+        step_in_phases, (batch * key_heads,), num_warps=config.num_warps,
+        **common.arguments(plan, call), scratch=scratch, tokens=tokens,
+        BLOCK_K=config.block_k, BLOCK_V=config.block_v, BLOCK_R=config.block_r,
     )  # fmt: skip
