@@ -33,6 +33,7 @@ class Row(NamedTuple):
     cases: str = ""  # a regular expression, which is searched for in a case's name
 
 
+FLA = "flash-linear-attention"
 SIXTEEN_HEADS = "^((long|skewed|even)/)?"
 ROWS = [
     Row("MLA decode, 16 heads, bf16", "mla", "FlashInfer bf16", f"{SIXTEEN_HEADS}bf16/"),
@@ -58,6 +59,14 @@ ROWS = [
     Row("Triangle update, training, 256 channels", "trimul", "cuEquivariance", "^training-widths/"),
     Row("Triangle update, training", "trimul", "compiled"),
     Row("Triangle update", "trimul", "eager"),
+    Row("Gated delta rule, forward", "gdn", "FlashInfer"),
+    Row("Gated delta rule, forward", "gdn", "FlashQLA", "forward"),
+    Row("Gated delta rule, forward", "gdn", FLA, "^(forward|(with-gates|96x192)/forward)"),
+    Row("Gated delta rule, forward and backward", "gdn", "FlashQLA", "training"),
+    Row("Gated delta rule, forward and backward", "gdn", FLA, "^(with-gates/)?training"),
+    Row("Gated delta rule, decode", "gdn", FLA, "recurrent"),
+    Row("Gated delta net, the whole decode step", "gdn", FLA, "step"),
+    Row("Its convolution and gated norm", "gdn", FLA, "^(conv|gated_norm)/"),
     Row("A model's decode step in vLLM, 4 bits", "vllm", "vLLM", "/step/"),
     Row("A model's prefill in vLLM, 4 bits", "vllm", "vLLM", "/prefill/"),
     Row("A Llama's training step, patched", "packed_training", "flex_attention"),
@@ -92,7 +101,7 @@ class Line(NamedTuple):
 
 def _comparisons(folder: Path) -> Iterator[tuple[str, str, str, float]]:
     """Each is a file, a peer, a case, and the peer's time over ours."""
-    for file in *FAMILIES, *["attention_decode"] * speed_tables.exists(folder, "attention_decode"):
+    for file in filter(functools.partial(speed_tables.exists, folder), (*FAMILIES, "attention_decode")):
         for case in results.load(folder / f"{file}.json").right():
             yield from ((file, peer, case.name, speedup) for peer, speedup in case.speedups.items())
     for case in read(folder, "vllm")["cases"]:

@@ -77,6 +77,7 @@ GRIDS = {
         Grid("`attention.decode` with other options", r"decode/(?P<row>.*)/(?P<column>\d+x\d+)"),
     ],
     "trimul": [Grid("Forward, by N", r"(?P<column>bf16|autocast)/(?P<row>\d+)")],
+    "gdn": [Grid("`gdn.chunk`", r"(?P<column>forward|forward-no-decay|training)/(?P<row>\d+h-.*)")],
 }
 
 
