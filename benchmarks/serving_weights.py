@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from fusewright.models.checkpoints.converting import Packed
-from fusewright.models.checkpoints.reading import Widths
 from fusewright.models.checkpoints.skeleton import Skeleton
+from fusewright.models.checkpoints.widths import Widths
 from fusewright.vllm import loader
 from fusewright.vllm.source import Source
 

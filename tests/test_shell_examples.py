@@ -43,6 +43,7 @@ def tiny_model(tmp_path_factory):
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0, "end": 1}, "word"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return str(folder)
 
@@ -57,6 +58,8 @@ def run_fusewright(request, command, *arguments):
         place = arguments.index("--as")
         assert command in ("check", "bench") and arguments[place + 1] in ("sm_80", "sm_86", "sm_89")
         arguments = arguments[:place] + arguments[place + 2 :]
+    if "--calibration-text" in arguments:
+        Path(arguments[arguments.index("--calibration-text") + 1]).write_text("word " * 200)
     if command in ("generate", "quantize"):
         briefly = ["--max-new-tokens", "2"] * (command == "generate")
         invoke(command, request.getfixturevalue("tiny_model"), *arguments[1:], "--device", "cpu", *briefly)

@@ -32,7 +32,13 @@ def test_it_writes_a_checkpoint_once(quantize, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--bits", "7"], "bits is 7"), (["--width", "down_proj"], "PATTERN=BITS"), (["--width", "x=4"], "matches no")],
+    [
+        (["--bits", "7"], "bits is 7"),
+        (["--width", "down_proj"], "PATTERN=BITS"),
+        (["--width", "x=4"], "matches no"),
+        (["--calibrate"], "holds no tokenizer"),
+        (["--calibration-text", "absent.txt"], "absent.txt"),
+    ],
 )
 def test_a_wrong_option_is_a_message(options, message, quantize, tmp_path):
     result = quantize(*options)

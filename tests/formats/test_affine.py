@@ -35,3 +35,14 @@ def test_a_bad_value_spoils_only_its_group(poison):
     decoded = affine.decode(*affine.encode(values, 8, 32))
     assert not decoded[0, 3].isfinite()
     torch.testing.assert_close(decoded[0, 32:], values[0, 32:], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("bits", affine.BITS)
+def test_importance_lowers_the_weighted_error(bits):
+    generator = torch.Generator().manual_seed(0)
+    values, importance = torch.randn(64, 128, generator=generator), (2 * torch.randn(128, generator=generator)).exp()
+    plain, weighted = (
+        ((affine.decode(*affine.encode(values, bits, 64, each)) - values).square() * importance).sum()
+        for each in (None, importance)
+    )
+    assert weighted < 0.7 * plain

@@ -12,6 +12,7 @@ from fusewright.cli import common
 from fusewright.models.checkpoints import api, shards
 
 WIDTH_HELP = "Other bits for the modules that match, such as down_proj=6 or layers.0=8. May be repeated; the last wins."
+CALIBRATE_HELP = "Fit the weights to the inputs that a short text gives them. It takes longer, and is more accurate."
 
 
 class Dtype(str, enum.Enum):
@@ -40,6 +41,8 @@ def quantize(
     dtype: Annotated[Dtype | None, typer.Option(help="Of scales and dense weights. Default: the model's.")] = None,
     device: Annotated[str | None, typer.Option(help="Where to compute. Default: a GPU if there is one.")] = None,
     revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help=CALIBRATE_HELP)] = False,
+    calibration_text: Annotated[Path | None, typer.Option(help="Calibrate on this UTF-8 file instead.")] = None,
 ) -> None:
     """Quantise a model into a checkpoint in MLX's layout."""
     with common.user_errors(), warnings.catch_warnings():
@@ -48,6 +51,7 @@ def quantize(
             folder = api.quantize(
                 model, out, bits=bits, group_size=group_size, widths=_widths(width or []), device=device,
                 dtype=getattr(torch, dtype.value) if dtype else None, revision=revision,
+                calibration=calibration_text or calibrate,
             )  # fmt: skip
         except ModuleNotFoundError as error:
             raise ValueError(str(error)) from error

@@ -13,6 +13,7 @@ BITS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 SMALLEST_SCALE = 1e-7
 REFITS = 2
+NARROWED = (0.85, 0.7, 0.55)  # shares of a group's range from which a weighted fit also starts
 
 
 def _pair_nibbles(codes: Tensor) -> Tensor:
@@ -76,16 +77,28 @@ class _Fit(NamedTuple):
 
 
 class _Fitter:
-    """Judges and improves factors for groups [..., size]. Its time goes in passes over them, so it makes few."""
+    """Judges and improves factors for groups [..., size]. Its time goes in passes over them, so it makes few.
 
-    def __init__(self, groups: Tensor, top: int) -> None:
+    With an `importance` for each value, every sum and norm over a group is weighted by it.
+    """
+
+    def __init__(self, groups: Tensor, top: int, importance: Tensor | None) -> None:
+        self._shares = None if importance is None else importance / importance.mean(-1, keepdim=True)
+        self._roots = None if self._shares is None else self._shares.sqrt()
         self._top, self._dtype, self._size = top, groups.dtype, groups.shape[-1]
         self._most = torch.finfo(groups.dtype).max
         # In one allocation, which malloc keeps for the next call. It would hand three smaller ones back to the system.
         self._groups, self._misses, self._codes = groups.new_empty((3, *groups.shape), dtype=torch.float32)
-        self._mean = self._groups.copy_(groups).sum(-1, keepdim=True).div_(self._size)
-        self._spread = vector_norm(torch.sub(self._groups, self._mean, out=self._misses), dim=-1, keepdim=True)
+        self.mean = self._sum(self._groups.copy_(groups)).div_(self._size)
+        self._spread = self._norm(torch.sub(self._groups, self.mean, out=self._misses))
         self.low, self.high = self._groups.amin(-1, keepdim=True), self._groups.amax(-1, keepdim=True)
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        return (terms if self._shares is None else terms * self._shares).sum(-1, keepdim=True)
+
+    def _norm(self, terms: Tensor) -> Tensor:
+        """It may overwrite the terms."""
+        return vector_norm(terms if self._roots is None else terms.mul_(self._roots), dim=-1, keepdim=True)
 
     def nearest_codes(self, scales: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
         """In memory that the next call reuses. Also the step, which stands in for a scale of zero."""
@@ -101,7 +114,7 @@ class _Fitter:
             rounded = biases.add(scales, alpha=8).bfloat16().float().sub_(scales, alpha=8)
             torch.where(biases.abs() < scales.abs().mul_(4), rounded, biases, out=biases)
         codes, step = self.nearest_codes(scales, biases)
-        return _Fit(factors, vector_norm(self._misses.sub_(codes), dim=-1, keepdim=True).mul_(step.abs_()))
+        return _Fit(factors, self._norm(self._misses.sub_(codes)).mul_(step.abs_()))
 
     def refit(self, fit: _Fit) -> Tensor:
         """The least-squares factors for the codes of the fit that was judged last.
@@ -109,31 +122,39 @@ class _Fitter:
         The covariance of values and codes follows from their variances and that of their difference, with no pass.
         """
         (scales, biases), size = fit.factors, self._size
-        middle = self._codes.sum(-1, keepdim=True).div_(size)
-        of_codes = vector_norm(self._codes, dim=-1, keepdim=True).square_().addcmul_(middle, middle, value=-size)
-        mean_miss = (self._mean - biases).div_(scales).sub_(middle)
+        middle = self._sum(self._codes).div_(size)
+        of_codes = self._norm(self._codes).square_().addcmul_(middle, middle, value=-size)
+        mean_miss = (self.mean - biases).div_(scales).sub_(middle)
         of_misses = (fit.error / scales).square_().addcmul_(mean_miss, mean_miss, value=-size)
         twice = (self._spread / scales).square_().add_(of_codes).sub_(of_misses)
         scales = twice.div_(of_codes).mul_(scales).mul_(0.5)
-        return torch.stack([scales, self._mean - scales * middle])
+        return torch.stack([scales, self.mean - scales * middle])
 
     def split_at_mean(self) -> Tensor:
         """For one bit: the means of the values on either side of their mean."""
-        upper = self._groups > self._mean
-        low, high = ((self._groups * side).sum(-1, True) / side.sum(-1, True) for side in (~upper, upper))
+        upper = self._groups > self.mean
+        low, high = (self._sum(self._groups * side) / self._sum(side) for side in (~upper, upper))
         return torch.stack([high - low, low])
 
 
 @torch.inference_mode()  # a tenth of the time would go in autograd's bookkeeping
-def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
+def encode(
+    values: Tensor, bits: int, group_size: int, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """[..., columns] to uint8 codes [..., columns], and scales and biases [..., groups] in the values' dtype.
 
     Each group takes the factors with the least squared error among MLX's own, those that span its range, and
     least-squares fits. All are judged as they will be stored, so no group comes out worse than MLX makes it.
+    A positive fp32 `importance`, which broadcasts to the values, weights their squared errors.
     """
     top = 2**bits - 1
-    fitter = _Fitter(values.detach().unflatten(-1, (-1, group_size)), top)
-    starts = [torch.stack([(fitter.high - fitter.low) / top, fitter.low])]
+    grouped = None if importance is None else importance.unflatten(-1, (-1, group_size))
+    fitter = _Fitter(values.detach().unflatten(-1, (-1, group_size)), top, grouped)
+    step = (fitter.high - fitter.low) / top
+    starts = [torch.stack([step, fitter.low])]
+    if importance is not None:  # the ends of the range may matter little
+        shares = [1 - (1 - share) * min(7 / top, 1) for share in NARROWED]
+        starts += [torch.stack([step * share, fitter.mean.lerp(fitter.low, share)]) for share in shares]
     if bits == 1:  # two levels at the ends of the range are too far apart for refits to bring in
         starts.append(fitter.split_at_mean())
 
@@ -141,6 +162,8 @@ def encode(values: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, 
     factors = fitter.refit(best)
     for start in starts:
         fit = fitter.judge(start)
+        if importance is not None:  # a start says little of how good its fit will be
+            best, fit = best.or_better(fit), fitter.judge(fitter.refit(fit))
         factors = _select(fit.error < best.error, fitter.refit(fit), factors)
         best = best.or_better(fit)
     for left in reversed(range(REFITS)):

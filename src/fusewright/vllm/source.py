@@ -10,6 +10,7 @@ import torch
 
 from fusewright.models.checkpoints import folders, published, reading
 from fusewright.models.checkpoints.shards import CONFIG, read_json
+from fusewright.models.checkpoints.widths import Widths
 from fusewright.runtime import checks
 from fusewright.vllm import cutting, versions
 from fusewright.vllm.config import is_mlx
@@ -39,10 +40,10 @@ class Source:
         for option in options:
             checks.option("a key of --model-loader-extra-config", option, tuple(OPTIONS))
 
-        def widths(folder: Path) -> reading.Widths | None:
+        def widths(folder: Path) -> Widths | None:
             if is_mlx(read_json(folder / CONFIG)) and not options:
                 return None
-            return reading.Widths(*(options.get(name, default) for name, default in OPTIONS.items()))
+            return Widths(*(options.get(name, default) for name, default in OPTIONS.items()))
 
         folder = folders.find(name, revision, vet=lambda small: reading.vet(small, widths(small), None))
         return cls(reading.Checkpoint(folder, widths(folder), dtype, device))

@@ -95,10 +95,27 @@ def test_block_fp8(block, original, edited, monkeypatch, tmp_path):
 def test_widths_by_projection_and_layer(original):
     widths = {"down_proj": 6, "layers.0": 5, "layers.1.*.q_proj": 2, "lm_head": 16, "block_sparse_moe.gate": 4}
     bits = bits_of(models.load(original("mixtral"), bits=3, widths=widths))
-    assert "lm_head" not in bits and bits["model.embed_tokens"] == 3
+    assert "lm_head" not in bits and bits["model.embed_tokens"] == 6
     names = "mlp.switch_mlp.down_proj", "mlp.switch_mlp.up_proj", "self_attn.q_proj", "mlp.gate"
     found = [[bits[f"model.layers.{layer}.{name}"] for name in names] for layer in (0, 1)]
     assert found == [[5, 5, 5, 4], [6, 3, 2, 4]]
+
+
+@pytest.mark.parametrize(
+    "model_type, chosen",
+    [
+        ("mixtral", "3 bits: mlp.switch_mlp; 6 bits: embed_tokens, self_attn, lm_head; 8 bits: mlp.gate"),
+        ("mistral", "3 bits: embed_tokens, mlp; 4 bits: self_attn; 6 bits: lm_head"),
+    ],
+)
+def test_below_4_bits_some_matrices_get_more_and_it_is_said(model_type, chosen, original, tmp_path, caplog):
+    folder = models.quantize(original(model_type), tmp_path, bits=3)
+    assert caplog.messages[0].endswith(f"Chosen: {chosen}")
+    bits = bits_of(models.load(folder, bits=3))
+    assert (bits["lm_head"], bits["model.layers.0.self_attn.q_proj"]) == (6, 6 if model_type == "mixtral" else 4)
+    assert set(bits_of(models.load(original(model_type), bits=3, widths={"*": 3})).values()) == {3}
+    caplog.clear()
+    assert set(bits_of(models.load(original(model_type), bits=4)).values()) <= {4, 8} and not caplog.messages
 
 
 def test_columns_that_the_group_does_not_divide(make_checkpoint, logits, distance, tmp_path):

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from fusewright.distributed.ranks import Group, Ranks
 from fusewright.models import sharding
+from fusewright.models.checkpoints import calibration as calibrating
 from fusewright.models.checkpoints import folders, reading, staging, writing
 from fusewright.models.checkpoints.converting import Packed
-from fusewright.models.checkpoints.reading import Checkpoint, Widths
+from fusewright.models.checkpoints.reading import Checkpoint
 from fusewright.models.checkpoints.saving import saved_as_mlx
 from fusewright.models.checkpoints.shards import CONFIG, WEIGHTS
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot, Value
+from fusewright.models.checkpoints.widths import MIN_UNIFORM_BITS, Widths, summary
 from fusewright.runtime import checks
 
 Device = torch.device | str | int | None
@@ -55,17 +57,22 @@ def _open(
     if checkpoint.skipped and (ranks is None or ranks.rank == 0):
         message = "%s is multimodal. Only its language model is read, for text; skipped: %s"
         logging.getLogger("fusewright").warning(message, os.fspath(name), ", ".join(checkpoint.skipped))
+    if widths and widths.bits < MIN_UNIFORM_BITS and checkpoint.packings and (ranks is None or ranks.rank == 0):
+        message = "Below %d bits, the matrices that suffer most get more by default. Chosen: %s"
+        logging.getLogger("fusewright").warning(message, MIN_UNIFORM_BITS, summary(checkpoint.packings))
     return checkpoint
 
 
 @contextlib.contextmanager
-def _reader(checkpoint: Checkpoint, progress: bool) -> Iterator[Callable[[Slot], dict[str, Tensor | Packed]]]:
+def _reader(
+    checkpoint: Checkpoint, progress: bool, title: str | None = None
+) -> Iterator[Callable[[Slot], dict[str, Tensor | Packed]]]:
     """`checkpoint.read`, with a bar on a terminal or in a notebook."""
     console = rich.console.Console(stderr=True)
     is_shown = progress and (console.is_terminal or console.is_jupyter)
     with rich.progress.Progress(console=console, transient=True, disable=not is_shown) as bar:
         total = sum(math.prod(slot.shape) for slot in checkpoint.sources)
-        task = bar.add_task("Quantising" if checkpoint.packings else "Loading", total=total)
+        task = bar.add_task(title or ("Quantising" if checkpoint.packings else "Loading"), total=total)
 
         def read(slot: Slot) -> dict[str, Tensor | Packed]:
             weights = checkpoint.read(slot)
@@ -119,7 +126,8 @@ def load(
             transformers' with 16-bit, fp32, FP8 or MXFP4 weights. No code in it is run. Of a multimodal model, only
             the language model is read.
         bits: quantises dense weights as they are read, to 1, 2, 3, 4, 5, 6 or 8 bits; 16 leaves them dense. Routers
-            get 8. With None, every weight stays as it is stored. Experts that were published in MXFP4 always do.
+            get 8, and below 4 bits the matrices that suffer most get more. With None, every weight stays as it is
+            stored. Experts that were published in MXFP4 always do.
         device: by default the current GPU if there is one, or else the CPU.
         dtype: of the activations, the dense weights and any new scales. By default the checkpoint's.
         group_size: the columns that share a scale: 32, 64 or 128. A matrix whose columns it does not divide takes
@@ -156,6 +164,14 @@ def load(
     return model
 
 
+def _calibrate(checkpoint: Checkpoint, text: str, progress: bool) -> None:
+    if not checkpoint.packings:
+        raise ValueError(f"calibration is given, but no matrix of {checkpoint.folder} is to be quantised")
+    ids = calibrating.windows(text, checkpoint)
+    with _reader(checkpoint.as_stored(), progress, "Calibrating") as read:
+        checkpoint.importance = calibrating.measure(checkpoint, ids, read)
+
+
 def quantize(
     name_or_path: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -167,18 +183,24 @@ def quantize(
     widths: Mapping[str, int] | None = None,
     revision: str | None = None,
     progress: bool = True,
+    calibration: bool | str | os.PathLike[str] = False,
 ) -> Path:
     """Writes what `load(...).save_pretrained(out)` would, with one shard in memory and not the model.
 
-    `out` must hold no checkpoint yet, and is returned. The other arguments are those of `load`.
+    `out` must hold no checkpoint yet, and is returned. With `calibration`, the model first reads a text, one matrix
+    at a time, and each column's weights are then fitted as closely as its inputs are large. True takes the text that
+    comes with this package; a path takes that UTF-8 file. The other arguments are those of `load`.
     """
     _require_extra()
     folder = Path(out).expanduser()
     plan = Widths(bits, group_size, widths)
+    text = None if calibration is False else calibrating.read_text(calibration)
     with staging.staged(folder) as staged:
         if taken := [*folder.glob(CONFIG), *folder.glob(WEIGHTS)]:
             raise FileExistsError(f"{taken[0]} exists; choose a folder that holds no checkpoint")
         checkpoint = _open(name_or_path, revision, plan, dtype, device)
+        if text is not None:
+            _calibrate(checkpoint, text, progress)
         with _reader(checkpoint, progress) as read:
             weights = (weight for slot in checkpoint.sources for weight in read(slot).items())
             writing.write(staged, checkpoint.config, checkpoint.generation, checkpoint.tokenizer, weights, {})

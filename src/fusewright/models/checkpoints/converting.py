@@ -111,21 +111,25 @@ def read_dense(source: Source, dtype: torch.dtype, device: torch.device) -> Tens
 
 
 def quantize(
-    runs: Iterable[Tensor], shape: tuple[int, ...], packing: Packing, dtype: torch.dtype, device: torch.device
-) -> Packed:
-    """`runs` are all the rows [count, columns] of a weight, in order."""
+    runs: Iterable[Tensor], shape: tuple[int, ...], packing: Packing, dtype: torch.dtype, device: torch.device,
+    importance: Tensor | None = None,
+) -> Packed:  # fmt: skip
+    """`runs` are all the rows [count, columns] of a weight, in order. `importance` is [experts or 1, columns]."""
     *outer, columns = shape
     weight = torch.empty((*outer, columns * packing.bits // 32), dtype=torch.int32, device=device)
     scales, biases = (weight.new_empty((*outer, columns // packing.group_size), dtype=dtype) for _ in range(2))
-    filled = 0
+    filled, importance = 0, None if importance is None else importance.to(device)
     for run in runs:
-        codes, *factors = affine.encode(run, packing.bits, packing.group_size)
+        own = importance
+        if importance is not None and len(importance) > 1:
+            own = importance[torch.arange(filled, filled + len(run), device=device) // outer[-1]]
+        codes, *factors = affine.encode(run, packing.bits, packing.group_size, own)
         for out, part in zip((weight, scales, biases), (affine.pack(codes, packing.bits), *factors), strict=True):
             out.flatten(0, -2)[filled : filled + len(run)] = part
         filled += len(run)
     return Packed(weight, scales, biases, packing)
 
 
-def quantize_tensor(dense: Tensor, packing: Packing) -> Packed:
+def quantize_tensor(dense: Tensor, packing: Packing, importance: Tensor | None = None) -> Packed:
     runs = dense.flatten(0, -2).split(_run_length(dense.shape[-1], dense.device))
-    return quantize(runs, dense.shape, packing, dense.dtype, dense.device)
+    return quantize(runs, dense.shape, packing, dense.dtype, dense.device, importance)

@@ -1,7 +1,6 @@
 """An open checkpoint, which gives the weights of its model one at a time and quantises them on the way."""
 
-from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,64 +8,14 @@ import torch
 from torch import Tensor
 
 from fusewright.distributed.ranks import Ranks
-from fusewright.formats import affine
 from fusewright.models import architectures
 from fusewright.models.checkpoints import configs, converting, tokenizer
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION, Shards, read_json, version_of
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot
 from fusewright.models.checkpoints.sources import PARTS, Locator, Packing, Source, keep_language_model
+from fusewright.models.checkpoints.widths import DENSE, EMBEDDING, HEAD, MIN_UNIFORM_BITS, Widths
 from fusewright.runtime import checks
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-DENSE, ROUTER_BITS = 16, 8
-ROUTERS = (".gate.weight", ".shared_expert_gate.weight")
-
-
-def _check_bits(name: str, bits: int) -> None:
-    checks.integer(name, bits, 1)
-    checks.option(name, bits, (*affine.BITS, DENSE))
-
-
-class Widths:
-    """A default, and patterns that override it. Each pattern is whole dotted parts of a name; the last match wins."""
-
-    def __init__(self, bits: int, group_size: int, patterns: Mapping[str, int] | None) -> None:
-        _check_bits("bits", bits)
-        checks.integer("group_size", group_size, 1)
-        checks.option("group_size", group_size, affine.GROUP_SIZES)
-        if not isinstance(patterns, Mapping | None):
-            raise TypeError(f"widths is a {type(patterns).__name__}; accepted: a dict from patterns to bits")
-        self.bits, self.group_size, self.patterns = bits, group_size, dict(patterns or {})
-        for pattern, width in self.patterns.items():
-            _check_bits(f"the width of {pattern!r}", width)
-
-    def assign(self, skeleton: Skeleton, packed: Collection[str] = ()) -> dict[str, Packing]:
-        """The packing of each matrix that will be packed, but for those that are `packed` already."""
-        architecture = skeleton.architecture
-        routers = (*ROUTERS, f".{architecture.experts.router}.weight") if architecture.experts else ()
-        columns: dict[str, int] = {}
-        for slot in skeleton.slots:
-            if slot.packable and 0 not in slot.shape and slot.name not in packed:
-                shapes = architecture.latent_tables(slot.name, skeleton.config) or {slot.name: slot.shape}
-                columns |= {name: shape[-1] for name, shape in shapes.items()}
-        packings, idle = {}, dict(self.patterns)
-        for name, count in columns.items():
-            bits = max(self.bits, ROUTER_BITS) if name.endswith(routers) else self.bits
-            for pattern, width in self.patterns.items():
-                if any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in (name, architecture.stored_name(name))):
-                    bits = width
-                    idle.pop(pattern, None)
-            groups = [size for size in affine.GROUP_SIZES if size <= self.group_size and count % size == 0]
-            if bits != DENSE and groups:
-                packings[name] = Packing(int(bits), max(groups))
-        if idle:
-            kinds = dict.fromkeys(".".join(name.split(".")[3:-1]) or name.split(".")[-2] for name in columns)
-            raise ValueError(
-                f"the pattern {next(iter(idle))!r} matches no matrix that can be packed;"
-                f" accepted: parts of a name, such as layers.0 or these: {', '.join(kinds)}"
-            )
-        return packings
 
 
 def _stored_dtype(shards: Shards, overflows_fp16: bool) -> torch.dtype:
@@ -94,8 +43,12 @@ def _is_tied(shards: Shards, stated: bool | None) -> bool:
     return all(torch.equal(*(stored[run].read().view(torch.uint8) for stored in (head, embedding))) for run in runs)
 
 
-def _check_requantising(source: Path, bits: object, widths: Widths | None) -> None:
-    if widths is not None and (widths.bits != bits or widths.patterns):
+def _check_requantising(source: Path, scheme: dict[str, Any], widths: Widths | None) -> None:
+    """The config gives the width of most weights, which below 4 bits may be more than was asked for."""
+    bits, others = scheme["bits"], [entry.get("bits") for entry in scheme.values() if isinstance(entry, dict)]
+    if widths is None:
+        return
+    if widths.patterns or not (widths.bits == bits or (widths.bits < MIN_UNIFORM_BITS and widths.bits in others)):
         raise ValueError(
             f"{source} is already quantised, to {bits} bits, and doing so again would add to its error;"
             " leave out the bits, or start from the original checkpoint"
@@ -120,7 +73,7 @@ def vet(folder: Path, widths: Widths | None, ranks: Ranks | None) -> None:
             if isinstance(entry, dict):
                 checks.option("the mode of quantization", entry.get("mode") or "affine", ("affine", "mxfp4"))
     if "bits" in scheme:
-        _check_requantising(file, scheme["bits"], widths)
+        _check_requantising(file, scheme, widths)
     elif widths is not None:
         widths.assign(skeleton)
     elif scheme.get("quant_method") == "fp8":
@@ -135,6 +88,7 @@ class Checkpoint:
     Attributes:
         settings, config, architecture: those of the text model.
         skipped: the towers of a multimodal checkpoint, which are not read.
+        packings, importance: for the matrices that `read` quantises, by name. The second comes from calibration.
     """
 
     def __init__(
@@ -161,6 +115,7 @@ class Checkpoint:
         self.config = self.skeleton.config
         self.config.architectures = [type(self.skeleton.model).__name__]
         self.sources = Locator(self.shards, self.skeleton, block, origin).sources
+        self.importance: dict[str, Tensor] = {}
         self.packings = self._plan(widths, configs.scheme(settings, file))
 
     def _plan(self, widths: Widths | None, scheme: dict[str, Any]) -> dict[str, Packing]:
@@ -168,18 +123,26 @@ class Checkpoint:
         pieces = {source.name: source.pieces[0] for sources in self.sources.values() for source in sources}
         packed = {name: piece.packing.bits for name, piece in pieces.items() if piece.packing}
         if packed and scheme.get("quant_method") != "mxfp4":  # which packs the experts, and leaves the rest to us
-            _check_requantising(self.folder, scheme.get("bits", next(iter(packed.values()))), widths)
+            _check_requantising(self.folder, {"bits": next(iter(packed.values()))} | scheme, widths)
             return {}
         if widths is None and any(piece.block for piece in pieces.values()):
             raise _needs_bits(self.folder)
         return {} if widths is None else widths.assign(self.skeleton, packed)
+
+    def as_stored(self) -> "Checkpoint":
+        """The same files, read with no quantising."""
+        plain = copy.copy(self)
+        plain.packings = {}
+        return plain
 
     def _weight(self, source: Source, dtype: torch.dtype) -> Tensor | Packed:
         if stored := source.pieces[0].packing:
             return converting.read_packed(source, stored, self.device)
         if packing := self.packings.get(source.name):
             runs = (run.flatten(0, -2) for run in converting.dense_runs(source, dtype, self.device))
-            return converting.quantize(runs, source.shape, packing, dtype, self.device)
+            return converting.quantize(
+                runs, source.shape, packing, dtype, self.device, self.importance.get(source.name)
+            )
         dense = converting.read_dense(source, dtype, self.device)
         if self.shards.is_mlx:
             return self.architecture.from_mlx(source.name, dense)
@@ -193,7 +156,9 @@ class Checkpoint:
         keys, values = heads.split([self.config.qk_nope_head_dim, self.config.v_head_dim], 1)
         tables = zip(names, (keys.mT.contiguous(), values.contiguous()), strict=True)
         return {
-            name: converting.quantize_tensor(table, self.packings[name]) if name in self.packings else table
+            name: converting.quantize_tensor(table, self.packings[name], self.importance.get(name))
+            if name in self.packings
+            else table
             for name, table in tables
         }
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from fusewright.models import architectures
 from fusewright.models.checkpoints import configs, replacing, staging, tokenizer
 from fusewright.models.checkpoints.converting import Packed
-from fusewright.models.checkpoints.reading import EMBEDDING, HEAD
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION, INDEX, SINGLE
 from fusewright.models.checkpoints.sources import PARTS, Packing
+from fusewright.models.checkpoints.widths import EMBEDDING, HEAD
 
 SHARD_BYTES = 2 * 10**9
 Weights = Iterable[tuple[str, Tensor | Packed]]

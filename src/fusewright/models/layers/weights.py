@@ -61,7 +61,7 @@ class UnfusedExperts(nn.Module):
         tables: Any = self.gate_proj, self.up_proj, self.down_proj
         if expert_map is not None:
             expert_ids = slots_of(expert_ids, expert_map, len(expert_map))
-        if _is_eager_on_cpu(x) and all(type(each) is DenseTable for each in tables):
+        if _is_eager_on_cpu(x) and all(type(each) is DenseTable and not each._forward_pre_hooks for each in tables):
             gate, up, down = (each.weight for each in tables)
             return dense.experts(
                 x, gate, up, down, expert_ids, weights, self.activation, [each.bias for each in tables]
@@ -82,23 +82,34 @@ class ScaledEmbedding(moe.Embedding):
             each: torch.tensor(scale, dtype=each, device="cpu").item() for each in checks.FLOAT_DTYPES
         }
 
+    @property
+    def embed_scale(self) -> float:
+        """Under transformers' name, since PEFT scales an adapter's rows by it too."""
+        return self.scales_by_dtype[self.dtype]
+
     def forward(self, ids: Tensor) -> Tensor:
-        return super().forward(ids) * self.scales_by_dtype[self.dtype]
+        return super().forward(ids) * self.embed_scale
 
 
-class TiedHead(nn.Module):
+class TiedHead(nn.Linear):
     """An output layer that multiplies by a packed embedding."""
 
     embedding: moe.Embedding
+    bias: Any = None
+    _is_hf_initialized = True  # as in `moe.Linear`
 
     def __init__(self, embedding: moe.Embedding) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         vars(self)["embedding"] = embedding  # as a child, it would be in the state dict twice
         self.out_features, self.in_features = embedding.shape
 
     @property
     def packed(self) -> moe.PackedWeight:
         return self.embedding.packed
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return self.embedding.weight
 
     def forward(self, x: Tensor) -> Tensor:
         return self.embedding.as_linear(x)
