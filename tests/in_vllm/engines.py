@@ -18,8 +18,9 @@ PROMPTS = [[(7 * place + length) % VOCABULARY for place in range(length)] for le
 TOKENS = 4
 LATENT = dict(kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128)  # vLLM takes few others
 AS_PUBLISHED = dict(  # vLLM's models know no other values
-    glm4_moe_lite=dict(attention_bias=False), minicpm3=dict(attention_bias=False), gpt_oss=dict(rms_norm_eps=1e-5)
-)
+    glm4_moe_lite=dict(attention_bias=False), minicpm3=dict(attention_bias=False), gpt_oss=dict(rms_norm_eps=1e-5),
+    qwen3_5=dict(attention_bias=False), qwen3_5_text=dict(attention_bias=False),
+)  # fmt: skip
 LIMITS = dict(float32=2e-4, float16=1e-2)  # vLLM's MiniCPM3 has another eps in two norms, which costs 1e-4
 ENGINE = dict(
     max_model_len=128, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**24, max_logprobs=-1,

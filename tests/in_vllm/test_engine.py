@@ -78,7 +78,8 @@ def ran(tmp_path_factory):
     for name in TYPES:
         dtype = "float16" if engines.is_latent(name) else EXACT
         # The tests' delta net keeps its states where vLLM cannot copy them.
-        jobs[name] = job(write_quantised(root / name, name), dtype, enable_prefix_caching=name != "qwen3_next")
+        has_state = name.startswith(("qwen3_next", "qwen3_5"))
+        jobs[name] = job(write_quantised(root / name, name), dtype, enable_prefix_caching=not has_state)
     for name in ("qwen3_moe", "deepseek_v3"):
         prompts = [[5, 6, 7] * 3, list(range(96))]  # whatever the second generates, it has seen before
         jobs[f"speculating_{name}"] = job(root / name / "mlx", "float16", prompts, speculative_config=SPECULATION)

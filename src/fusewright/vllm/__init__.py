@@ -10,7 +10,7 @@
 | `grouped.py`, `latent.py`, `caches.py` | The attention backends, and MLA's cache formats |
 | `fusing/` | One kernel in place of several of vLLM's, around attention, norms and routers |
 | `warming.py` | Compiles kernels before the first request |
-| `versions.py` | All that differs between vLLM's releases |
+| `versions.py`, `qwen3_5.py` | All that differs between vLLM's releases |
 """
 
 import logging

@@ -35,6 +35,7 @@ class FusewrightConfig(QuantizationConfig):
         from fusewright.vllm import loader
 
         loader.install()
+        versions.register_models()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (), vars(self)
@@ -82,7 +83,8 @@ def _text_config(model: str | Path, settings: dict[str, Any]) -> tuple[dict[str,
     from fusewright.models.checkpoints import configs
 
     config = configs.parse(settings, Path(model, "config.json"))
-    config.architectures, config.name_or_path = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], str(model)
+    versions.name_model(config, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type])
+    config.name_or_path = str(model)
     return dict(quantization_config=dict(quant_method=NAME)), config
 
 

@@ -11,6 +11,8 @@ import torch
 from fusewright.vllm import caches
 
 OLDEST, NEWEST = (0, 26), (0, 36)
+# The models that 0.26 lacks, and the names under which it gets ours, so that no other checkpoint finds them.
+LENT = {name: f"Fusewright{name}" for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")}
 
 
 @functools.cache
@@ -42,6 +44,26 @@ def complete_yarn(config: Any) -> None:
 
         _, wanted = ROPE_INIT_FUNCTIONS["yarn"](config)
         rope["attn_factor"] = wanted / (1 + 0.1 * math.log(max(rope["factor"], 1)))
+
+
+def register_models() -> None:
+    if installed() != OLDEST:
+        return
+    from vllm.model_executor.models import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    for name, ours in LENT.items():
+        ModelRegistry.register_model(ours, f"fusewright.vllm.qwen3_5:{name}")
+        MODELS_CONFIG_MAP[ours] = MODELS_CONFIG_MAP["Qwen3_5ForConditionalGeneration"]
+
+
+def name_model(config: Any, name: str) -> None:
+    """Makes vLLM run transformers' class of this name. A text token has one position on all axes of M-RoPE."""
+    if installed() == OLDEST and name in LENT:
+        register_models()
+        name = LENT[name]
+        config.rope_parameters = {key: value for key, value in config.rope_parameters.items() if "mrope" not in key}
+    config.architectures = [name]
 
 
 def backend_name(name: str) -> str:

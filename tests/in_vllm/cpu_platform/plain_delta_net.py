@@ -1,4 +1,4 @@
-"""Qwen3-Next's convolution and gated delta rule, a token at a time, in place of vLLM's compiled operator."""
+"""A delta net's convolution and rule, a token at a time, in place of vLLM's compiled operator."""
 
 import torch
 from torch.nn import functional
