@@ -1,94 +1,59 @@
-"""The backward's first and last kernels, which every backend uses. They are the only ones that see g and beta."""
+"""From g and beta to the vectors that the large kernels use, and from those kernels' dot products back."""
 
 import triton
 import triton.language as tl
 
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.gdn.chunk.common import LOG2_E, MIN_LOG_DECAY, activate_gates, inverse_norm, load_gates, locate_chunk
 from fusewright.gdn.chunk.backward import common
-from fusewright.gdn.chunk.backward.common import CHUNK, TILE, load_tokens, split_beta, tile_at
-from fusewright.gdn.chunk.portable.inverse import invert
+from fusewright.gdn.chunk.backward.common import CHUNK, TILE, split_beta, tile_at
+from fusewright.gdn.chunk.common import LOG2_E, MIN_LOG_DECAY, activate_gates, load_gates, locate_chunk
 
 HEADS_AT_ONCE = tl.constexpr(8)
 
 
 @triton.jit
-def _gates(gates, span, head, first):
-    """Of a chunk, with the decay's log in base 2."""
-    tokens = first + tl.arange(0, CHUNK)
-    g, beta = load_gates(gates, span.batch, head, tokens, tokens < span.end)
-    g, beta = activate_gates(gates, head, g, beta, tokens < span.end)
-    return g * LOG2_E, beta
+def locate(cu_seqlens, table, chunk, is_first_head, sequences, tokens):
+    """A chunk's sequence, and the first token of its tile. It also enters the tile in the table."""
+    span, tile_first = locate_chunk(cu_seqlens, chunk // 2, sequences, tokens, TILE)
+    if table is not None:
+        count = tl.minimum(span.end - tile_first, TILE)
+        tl.store(table + chunk, tl.where(chunk % 2 == 0, tile_first, count), is_first_head)
+    return span, tile_first
 
 
 @triton.jit
-def _inverse_norms(vectors, SPEC: tl.constexpr):
-    wide = vectors.to(tl.float32)
-    return inverse_norm(tl.sum(wide * wide, 1)) if SPEC.l2norm else tl.full([CHUNK], 1.0, tl.float32)
+def chunk_gates(gates, span, tile_first, chunk, head, places):
+    """In base 2: g's running sum in the chunk, its total, and the total of the tile's earlier chunk. Then beta."""
+    AXIS: tl.constexpr = len(places.shape) - 1
+    own, earlier = tile_first + chunk % 2 * CHUNK + places, tile_first + places
+    is_own, is_earlier = own < span.end, (earlier < span.end) & (chunk % 2 == 1)
+    g, beta = load_gates(gates, span.batch, head, own, is_own)
+    before, _ = load_gates(gates, span.batch, head, earlier, is_earlier)
+    g, beta = activate_gates(gates, head, g, beta, is_own)
+    before = activate_gates(gates, head, before, beta, is_earlier)[0]
+    sums = tl.cumsum(g * LOG2_E, AXIS)
+    total = tl.sum(tl.where(places == CHUNK - 1, sums, 0.0), AXIS, keep_dims=True)
+    return sums, total, tl.sum(before * LOG2_E, AXIS, keep_dims=True), beta
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens"])
-def gdn_backward_prepare(
-    q,
-    k,
-    gates,
-    cu_seqlens,
-    table,
-    inverses,
-    scores,
-    factors,
-    levels,
-    last_levels,
-    scale,
-    sequences,
-    tokens,
-    SPEC: tl.constexpr,
-):
-    """For one chunk of one head, all that needs no state. With D the decays between its tokens, the matrices are
-
-    inverse(I + strictly_lower(K Kᵀ · D) diag(beta))   and   scale · lower(Q Kᵀ · D) diag(beta).
-    """
-    pdl_wait(SPEC.pdl)
-    pdl_launch_dependents(SPEC.pdl)
-    chunk, head = tl.program_id(0) // SPEC.heads, tl.program_id(0) % SPEC.heads
-    slot, half, key_head = chunk // 2, chunk % 2, head // (SPEC.heads // SPEC.key_heads)
-    span, tile_first = locate_chunk(cu_seqlens, slot, sequences, tokens, TILE)
-    first = tile_first + half * CHUNK
-    row, count = span.batch * tokens + first, span.end - first
-    if table is not None:
-        if (head == 0) & (half == 0):
-            tl.store(table + 2 * slot, row)
-            tl.store(table + 2 * slot + 1, tl.minimum(count, TILE))
-    if tile_first < span.end:
-        places, columns = tl.arange(0, CHUNK), tl.arange(0, SPEC.key_width)
-        queries = load_tokens(q, row, count, key_head, columns, SPEC.key_dim)
-        keys = load_tokens(k, row, count, key_head, columns, SPEC.key_dim)
-        g, beta = _gates(gates, span, head, first)
-        earlier, _ = _gates(gates, span, head, tl.where(half == 1, tile_first, span.end))
-        sums, before = tl.cumsum(g), tl.sum(earlier)
-        total = tl.sum(tl.where(places == CHUNK - 1, sums, 0.0))
-        query_factors, key_factors = _inverse_norms(queries, SPEC) * scale, _inverse_norms(keys, SPEC)
-
-        entry, tile_entry = tl.program_id(0).to(tl.int64), slot.to(tl.int64) * SPEC.heads + head
-        own = levels + tile_entry * 4 * TILE + half * CHUNK + places
-        mantissa, power = split_beta(beta)
-        tl.store(own + common.QUERY_LEVEL * TILE, before + sums + tl.log2(tl.abs(query_factors)))
-        tl.store(own + common.KEY_LEVEL * TILE, before + sums + tl.log2(key_factors))
-        tl.store(own + common.WRITE_LEVEL * TILE, before + sums - tl.log2(key_factors * mantissa))
-        tl.store(own + common.POWER * TILE, power)
-        tl.store(last_levels + tile_entry, before + total, half == 1)
-        if count > 0:
-            own, weights = factors + entry * 4 * CHUNK + places, beta * key_factors
-            tl.store(own + common.READ * CHUNK, -tl.exp2(sums) * key_factors)
-            tl.store(own + common.WRITE * CHUNK, tl.exp2(total - sums) * weights)
-            tl.store(own + common.QUERY * CHUNK, tl.exp2(sums) * query_factors)
-            tl.store(own + common.DECAY * CHUNK, tl.exp2(total))
-
-            square = entry * CHUNK * CHUNK + places[:, None] * CHUNK + places[None, :]
-            decays = tl.exp2(sums[:, None] - sums[None, :]) * weights[None, :]
-            decays = tl.where(places[:, None] >= places[None, :], decays, 0.0)
-            tl.store(scores + square, tl.dot(queries, keys.T) * decays * query_factors[:, None])
-            tl.store(inverses + square, invert(tl.dot(keys, keys.T) * decays * key_factors[:, None]))
+@triton.jit
+def store_vectors(vectors, gates, query_factors, key_factors, chunk, head, places, wanted, SPEC: tl.constexpr):
+    """`gates` are `chunk_gates`'s. The factors are the inverse norms, and the queries' include the scale."""
+    factors, levels, last_levels = vectors
+    sums, total, before, beta = gates
+    own = factors + (chunk.to(tl.int64) * SPEC.heads + head) * 4 * CHUNK + places
+    tl.store(own + common.READ * CHUNK, -tl.exp2(sums) * key_factors, wanted)
+    tl.store(own + common.WRITE * CHUNK, tl.exp2(total - sums) * beta * key_factors, wanted)
+    tl.store(own + common.QUERY * CHUNK, tl.exp2(sums) * query_factors, wanted)
+    tl.store(own + common.DECAY * CHUNK, tl.exp2(total), wanted)
+    entry = (chunk // 2).to(tl.int64) * SPEC.heads + head
+    own = levels + entry * 4 * TILE + chunk % 2 * CHUNK + places
+    mantissa, power = split_beta(beta)
+    tl.store(own + common.QUERY_LEVEL * TILE, before + sums + tl.log2(tl.abs(query_factors)), wanted)
+    tl.store(own + common.KEY_LEVEL * TILE, before + sums + tl.log2(key_factors), wanted)
+    tl.store(own + common.WRITE_LEVEL * TILE, before + sums - tl.log2(key_factors * mantissa), wanted)
+    tl.store(own + common.POWER * TILE, power, wanted)
+    tl.store(last_levels + entry + places * 0, before + total, wanted & (places == 0) & (chunk % 2 == 1))
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusewright.gdn.chunk.api import ChunkBackward, differentiable, sequences_of
-from fusewright.gdn.chunk.common import boundaries_of, chunk_slots, gates_of, zero_padding
 from fusewright.gdn.chunk.backward import common
-from fusewright.gdn.chunk.backward.gates import HEADS_AT_ONCE, gdn_backward_gates, gdn_backward_prepare
+from fusewright.gdn.chunk.backward.gates import HEADS_AT_ONCE, gdn_backward_gates
+from fusewright.gdn.chunk.common import boundaries_of, chunk_slots, gates_of, zero_padding
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import ceil_div, padded
 
@@ -65,22 +65,17 @@ class Steps:
         states = {name: state if state is None else self.plan.contiguous(state) for name, state in given.items()}
         return {**states, "d_initial_state": self.gradients.get("initial_state"), "cu_seqlens": self.cu_seqlens}
 
-    def prepare(self) -> None:
+    def prepare(self, kernel: Any, heads: int, **arguments: Any) -> None:
+        """The kernel has so many programs for each chunk."""
         zero_padding(self.plan, self.cu_seqlens, *self.plan.outputs[:5])
         self.launch(
-            gdn_backward_prepare,
-            (2 * self.slots * self.spec.heads,),
-            num_stages=1,
-            q=strided(self.q),
-            k=strided(self.k),
+            kernel,
+            (2 * self.slots * heads,),
+            **arguments,
             gates=self.gates,
             cu_seqlens=self.cu_seqlens,
             table=self.table,
-            inverses=self.inverses,
-            scores=self.scores,
-            factors=self.factors,
-            levels=self.levels,
-            last_levels=self.last_levels,
+            vectors=(self.factors, self.levels, self.last_levels),
             scale=self.call.scale,
             sequences=self.sequences,
         )

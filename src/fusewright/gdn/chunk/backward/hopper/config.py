@@ -12,6 +12,7 @@ class Config(NamedTuple):
     reverse_stages: int
     prefetch: int = 6
     registers: int = 240
+    prepare_registers: int = 168
 
 
 def choose(call: ChunkBackward, target: Target) -> Config:

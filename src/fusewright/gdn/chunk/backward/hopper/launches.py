@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fusewright.gdn.chunk.api import ChunkBackward
 from fusewright.gdn.chunk.backward.hopper.config import Config
+from fusewright.gdn.chunk.backward.hopper.prepare import gdn_backward_prepare
 from fusewright.gdn.chunk.backward.hopper.qk import gdn_backward_qk
 from fusewright.gdn.chunk.backward.hopper.scan import gdn_backward_scans
 from fusewright.gdn.chunk.backward.steps import CHUNK, TILE, Steps, strided
@@ -71,7 +72,15 @@ def _qk(plan: Plan, steps: Steps, config: Config) -> None:
 
 def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps = Steps(plan, call)
-    steps.prepare()
+    steps.prepare(
+        gdn_backward_prepare,
+        steps.spec.key_heads,
+        maxnreg=config.prepare_registers,
+        q_desc=_tokens(plan, steps.q, CHUNK),
+        k_desc=_tokens(plan, steps.k, CHUNK),
+        inverse_desc=plan.tma(steps.inverses, (1, CHUNK, CHUNK)),
+        scores_desc=plan.tma(steps.scores, (1, CHUNK, CHUNK)),
+    )
     _scans(plan, steps, config)
     _qk(plan, steps, config)
     steps.finish()

@@ -31,10 +31,11 @@ from fusewright.device.hopper import (
 )
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import barrier, tma_load
-from fusewright.gdn.chunk.common import L2NORM_EPS
-from fusewright.gdn.chunk.backward.hopper.tiles import DIM, as_operand, clear_rows, matrix, widen
 from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, tile_at
+from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
+from fusewright.gdn.chunk.common import L2NORM_EPS
+from fusewright.gdn.chunk.tiles import as_operand, clear_rows, diagonals, fresh_zero, start_product, widen
 
 
 class Buffer(NamedTuple):
@@ -57,8 +58,7 @@ class Inputs(NamedTuple):
 
 @gluon.jit
 def _buffer(descriptor):
-    tile = gl.allocate_shared_memory(descriptor.dtype, [1] + descriptor.block_shape, descriptor.layout)
-    return Buffer(tile, make_pipeline(1, 1, 2))
+    return Buffer(allocate(descriptor, 1), make_pipeline(1, 1, 2))
 
 
 @gluon.jit
@@ -128,14 +128,8 @@ def _produce(sources, buffers, tensors, work, PREFETCH: gl.constexpr, SPEC: gl.c
 
 
 @gluon.jit
-def _zero():
-    """What is made from it stays where it is written. Hoisted out of the loops, it would spill."""
-    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def _whole(buffer):
-    return matrix(buffer.tile, _zero())
+    return matrix(buffer.tile, fresh_zero())
 
 
 @gluon.jit
@@ -156,24 +150,8 @@ def _level(buffers, ROW: gl.constexpr, HALF: gl.constexpr, AXIS: gl.constexpr, C
 
 
 @gluon.jit
-def _start(left, right):
-    COLUMNS: gl.constexpr = right.shape[1]
-    zeros = gl.zeros([CHUNK, COLUMNS], gl.float32, wgmma_layout(COLUMNS))
-    return warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _start_scores(left, right, HALF: gl.constexpr, OTHER: gl.constexpr):
-    return _start(_half(left, HALF), _half(right, OTHER).permute((1, 0)))
-
-
-@gluon.jit
-def _diagonals():
-    """Two terms whose difference is a score's row less its column: one number for each thread, and constants."""
-    LAYOUT: gl.constexpr = wgmma_layout(CHUNK)
-    rows, columns = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
-    rows, columns = rows[:, None], columns[None, :]
-    return (rows & ~8) - (columns & 6) + _zero(), (columns & ~6) - (rows & 8)
+    return start_product(_half(left, HALF), _half(right, OTHER).permute((1, 0)))
 
 
 @gluon.jit
@@ -193,7 +171,7 @@ def _weigh(
     )
     if READER == WRITER:
         FIRST: gl.constexpr = 0 if LEVEL == common.QUERY_LEVEL else 1  # a query also reads its own token's write
-        own, fixed = _diagonals()
+        own, fixed = diagonals()
         exponents = gl.where(own <= fixed - FIRST if TRANSPOSED else own >= fixed + FIRST, exponents, float("-inf"))
     scores *= gl.exp2(exponents)
     if not TRANSPOSED:
@@ -240,7 +218,7 @@ def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, S
     LEVEL: gl.constexpr = common.KEY_LEVEL if KEYS else common.QUERY_LEVEL
     upstream, own = buffers.dv if KEYS else buffers.d_out, buffers.k if KEYS else buffers.q
     consumer_wait(upstream.pipeline, turn)
-    total = _start(_half(upstream, HALF), _whole(buffers.state))
+    total = start_product(_half(upstream, HALF), _whole(buffers.state))
     if KEYS:
         consumer_wait(buffers.d_state.pipeline, turn)
         _store_dot(dots, common.STATE_DOT, _values(buffers.state, HALF) * _values(buffers.d_state, HALF))
@@ -253,7 +231,7 @@ def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, S
         consumer_release(buffers.state.pipeline, 0)
     scores = warpgroup_mma_wait(0, deps=[pending])
     if KEYS:
-        own_part, fixed = _diagonals()
+        own_part, fixed = diagonals()
         _store_dot(dots, common.ERROR_DOT, gl.where(own_part == fixed, scores, 0.0))
     operand = _weigh(scores, buffers, LEVEL, HALF, HALF, False, SPEC)
     if HALF == 1:
@@ -277,7 +255,7 @@ def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, S
 def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
     """The gradient of the keys where they write. It takes the queries that read them, and then the keys."""
     CHUNKS: gl.constexpr = 2 - HALF  # of readers
-    total = _start(_half(buffers.errors, HALF), _whole(buffers.d_state))
+    total = start_product(_half(buffers.errors, HALF), _whole(buffers.d_state))
     pending = _start_scores(buffers.errors, buffers.d_out, HALF, HALF)
     factors = gl.exp2(last_level - _level(buffers, common.WRITE_LEVEL, HALF, 0, DIM))
     powers = _level(buffers, common.POWER, HALF, 0, DIM)

@@ -1,6 +1,6 @@
 """The backward's two scans, in one launch: the state from first chunk to last, and its gradient from last to first.
 
-Tile: a block holds 64 or 128 rows of one head's state [V, K] in its accumulators, and takes a chunk of 64 tokens a step.
+Tile: a block holds 64 or 128 rows of one head's state [V, K] in its accumulators, and takes 64 tokens a step.
     Tokens lie along the columns of every product, so that the state and the result feed the WGMMAs from registers.
 Warp roles: one or two warpgroups in step, with 64 rows each. One thread starts the TMA copies.
 Shared memory: up to 196 KiB, for two to four chunks of inputs, and a result and a state on their way out.
@@ -22,8 +22,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fusewright.device.hopper import make_barriers
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import barrier, tma_load, tma_store
-from fusewright.gdn.chunk.backward.hopper.tiles import DIM, as_operand, clear_rows, matrix, row_layout, widen
 from fusewright.gdn.chunk.backward.common import CHUNK, DECAY, QUERY, READ, WRITE, sequence_at
+from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
+from fusewright.gdn.chunk.tiles import as_operand, clear_rows, narrow, remainder, row_layout, widen
 
 
 class Sources(NamedTuple):
@@ -48,11 +49,6 @@ class Place(NamedTuple):
 @gluon.constexpr_function
 def _layout(rows, columns):
     return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
-
-
-@gluon.jit
-def _slots(descriptor, STAGES: gl.constexpr):
-    return gl.allocate_shared_memory(descriptor.dtype, [STAGES] + descriptor.block_shape, descriptor.layout)
 
 
 @gluon.jit
@@ -116,14 +112,14 @@ def _scan(
     WIDE: gl.constexpr = _layout(ROWS, DIM)
     DTYPE: gl.constexpr = sources.k.dtype
     slots = Sources(
-        _slots(sources.q, STAGES) if REVERSE else (),
-        _slots(sources.k, STAGES),
-        _slots(sources.x, STAGES),
-        _slots(sources.inverse, STAGES),
-        _slots(sources.scores, STAGES) if REVERSE else (),
-        _slots(sources.factors, STAGES),
+        allocate(sources.q, STAGES) if REVERSE else (),
+        allocate(sources.k, STAGES),
+        allocate(sources.x, STAGES),
+        allocate(sources.inverse, STAGES),
+        allocate(sources.scores, STAGES) if REVERSE else (),
+        allocate(sources.factors, STAGES),
     )
-    staged, staged_state = _slots(result_desc, 1), _slots(states_desc, 1)
+    staged, staged_state = allocate(result_desc, 1), allocate(states_desc, 1)
     landed = make_barriers(STAGES, 1)
     fence_async_shared()
     barrier()
@@ -162,24 +158,29 @@ def _scan(
         given = widen(x.permute((1, 0)).load(NARROW))
         if REVERSE:
             d_out = as_operand((given * _factor(factors, QUERY, NARROW)).to(DTYPE), WIDE)
-            read, given, state_operand = warpgroup_mma_wait(0, deps=[pending_read, pending_local, state_operand])
+            read, local, state_operand = warpgroup_mma_wait(0, deps=[pending_read, pending_local, state_operand])
             state = warpgroup_mma(d_out, matrix(slots.q, stage), state, is_async=True)
-            inverse = matrix(slots.inverse, stage)
+            unsolved = as_operand((read * _factor(factors, WRITE, NARROW)).to(DTYPE), NARROW)
+            solved = warpgroup_mma(unsolved, matrix(slots.inverse, stage), local, is_async=True)
+            weights = _factor(factors, READ, NARROW)
+            solved, state, unsolved, d_out = warpgroup_mma_wait(0, deps=[solved, state, unsolved, d_out])
         else:
             read, state_operand = warpgroup_mma_wait(0, deps=[pending_read, state_operand])
+            unsolved = as_operand((given + read * _factor(factors, READ, NARROW)).to(DTYPE), NARROW)
             inverse = matrix(slots.inverse, stage).permute((1, 0))
-        unsolved = as_operand((given + read * _factor(factors, WRITE if REVERSE else READ, NARROW)).to(DTYPE), NARROW)
-        pending_solved = warpgroup_mma(unsolved, inverse, zeros, use_acc=False, is_async=True)
-        weights = _factor(factors, READ if REVERSE else WRITE, NARROW)
-        if REVERSE:
-            solved, state, unsolved, d_out = warpgroup_mma_wait(0, deps=[pending_solved, state, unsolved, d_out])
-        else:
-            solved, unsolved = warpgroup_mma_wait(0, deps=[pending_solved, unsolved])
+            solved = warpgroup_mma(unsolved, inverse, zeros, use_acc=False, is_async=True)
+            weights = _factor(factors, WRITE, NARROW)
+            solved, unsolved = warpgroup_mma_wait(0, deps=[solved, unsolved])
 
-        update = as_operand((solved * weights).to(DTYPE), WIDE)
-        pending_state = warpgroup_mma(update, k, state, is_async=True)
-        _stage(matrix(staged, 0).permute((1, 0)), solved.to(DTYPE))
-        state, update = warpgroup_mma_wait(0, deps=[pending_state, update])
+        solved = narrow(solved, DTYPE)
+        weighted = widen(solved) * weights
+        updates = (as_operand(narrow(weighted, DTYPE), WIDE),)
+        if DTYPE == gl.bfloat16 and not REVERSE:  # the next chunk's errors must answer to the stored ones exactly
+            updates += (as_operand(narrow(remainder(weighted), DTYPE), WIDE),)
+        for part in gl.static_range(len(updates)):
+            state = warpgroup_mma(updates[part], k, state, is_async=True)
+        _stage(matrix(staged, 0).permute((1, 0)), solved)
+        state = warpgroup_mma_wait(0, deps=(state,) + updates)[0]
         if count < CHUNK:
             _store_rows(result, matrix(staged, 0), place, row, count, SPEC)
         else:

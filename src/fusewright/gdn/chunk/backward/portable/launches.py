@@ -2,6 +2,7 @@
 
 from fusewright.gdn.chunk.api import ChunkBackward
 from fusewright.gdn.chunk.backward.portable.config import Config
+from fusewright.gdn.chunk.backward.portable.prepare import gdn_backward_prepare
 from fusewright.gdn.chunk.backward.portable.qk import gdn_backward_qk
 from fusewright.gdn.chunk.backward.portable.scan import gdn_backward_scans
 from fusewright.gdn.chunk.backward.steps import Steps, strided
@@ -12,7 +13,7 @@ from fusewright.runtime.sizes import ceil_div
 def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps = Steps(plan, call)
     q, k, v, d_out, errors, dv = map(strided, (steps.q, steps.k, steps.v, steps.d_out, steps.errors, steps.dv))
-    steps.prepare()
+    steps.prepare(gdn_backward_prepare, steps.spec.heads, q=q, k=k, inverses=steps.inverses, scores=steps.scores)
     steps.launch(
         gdn_backward_scans,
         (steps.sequences * steps.spec.heads * ceil_div(steps.spec.value_dim, config.scan_rows), 2),

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.gdn.chunk.common import L2NORM_EPS
 from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, load_tokens, tile_at, token_pointers
+from fusewright.gdn.chunk.common import L2NORM_EPS
 
 STEP = tl.constexpr(32)  # columns of v
 

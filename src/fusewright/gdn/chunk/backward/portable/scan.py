@@ -55,14 +55,16 @@ def _scan(shared, x, result, states, start, end, REVERSE: tl.constexpr, ROWS: tl
         state *= tl.load(factors + (entry * 4 + DECAY) * CHUNK)
         if REVERSE:
             square += places[:, None] * CHUNK + places[None, :]
-            unsolved = tl.dot(given, tl.load(scores + square), unsolved)
+            solved = tl.dot(unsolved.to(DTYPE), tl.load(inverses + square), tl.dot(given, tl.load(scores + square)))
         else:
             square += places[:, None] + places[None, :] * CHUNK
-            unsolved += given
-        solved = tl.dot(unsolved.to(DTYPE), tl.load(inverses + square))
-        present = (rows < SPEC.value_dim)[:, None] & (places < count)[None, :]
+            solved = tl.dot((unsolved + given).to(DTYPE), tl.load(inverses + square))
+        solved, present = solved.to(DTYPE), (rows < SPEC.value_dim)[:, None] & (places < count)[None, :]
         tl.store(token_pointers(result, row, head)[None, :] + rows[:, None], solved, present)
-        state = tl.dot((solved * tl.load(own_factors + (READ if REVERSE else WRITE) * CHUNK)).to(DTYPE), keys, state)
+        weighted = solved * tl.load(own_factors + (READ if REVERSE else WRITE) * CHUNK)
+        state = tl.dot(weighted.to(DTYPE), keys, state)
+        if DTYPE == tl.bfloat16 and not REVERSE:  # the next chunk's errors must answer to the stored ones exactly
+            state = tl.dot((weighted - weighted.to(DTYPE)).to(DTYPE), keys, state)
         if REVERSE:
             queries = load_tokens(q, row, count, key_head, columns, SPEC.key_dim)
             state = tl.dot((given * tl.load(own_factors + QUERY * CHUNK)).to(DTYPE), queries, state)
