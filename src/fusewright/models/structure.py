@@ -40,9 +40,17 @@ def _stock_class(module: nn.Module) -> Any:
     return owner if owner.__module__.startswith("transformers.models.") else None
 
 
+def _under_trainer(forward: Any) -> Any:
+    """TRL's trainers leave a wrapper on a model, which only passes on the calls that are not theirs."""
+    function = getattr(forward, "__func__", None)
+    if function is None or not _origin(function).startswith("trl."):
+        return forward
+    return inspect.getclosurevars(function).nonlocals.get("original_forward", forward)
+
+
 def _under_patch(module: nn.Module) -> Any:
     """What replaced the module's forward, looking through `patch`'s own wrappers. None if nothing did."""
-    forward = vars(module).get("forward")
+    forward = _under_trainer(vars(module).get("forward"))
     while hasattr(forward, "__wrapped__") and _origin(forward).startswith("fusewright."):
         forward = forward.__wrapped__  # type: ignore[union-attr]
     return None if getattr(forward, "__func__", None) is type(module).forward else forward

@@ -1,7 +1,10 @@
 """Modules that hold packed weights. Their state dicts have the names and the layout of MLX's quantised layers."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +12,33 @@ from torch import Tensor, nn
 
 from fusewright.moe.embedding.api import default_dtype, embedding
 from fusewright.moe.gemm import api, reference
+from fusewright.moe.lazy import READ_ONLY, LazyTensor
 from fusewright.moe.weight import PackedWeight, check_mlp_weights, check_weight
 from fusewright.runtime import checks
+
+_lazy_modules: ContextVar[frozenset[nn.Module]] = ContextVar("lazy_modules", default=frozenset())
+
+
+@contextlib.contextmanager
+def lazy_state(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, the state dicts of these modules convert a packed weight only once something reads it."""
+    token = _lazy_modules.set(frozenset(modules))
+    try:
+        yield
+    finally:
+        _lazy_modules.reset(token)
+
+
+def _lazy_mlx(packed: PackedWeight) -> list[Tensor | None]:
+    def rows(part: int, some: range) -> Tensor:
+        tensors: Any = packed.to_mlx()
+        return tensors[part][some.start : some.stop : some.step]
+
+    hollow = PackedWeight(packed.codes.to("meta"), packed.factors.to("meta"), packed.shape).to_mlx()
+    return [
+        None if like is None else LazyTensor(like.shape, like.dtype, packed.device, partial(rows, part))
+        for part, like in enumerate(hollow)
+    ]
 
 
 class _Packed(nn.Module):
@@ -21,7 +49,7 @@ class _Packed(nn.Module):
     bias: Tensor | None
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None, *dimensions: str) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not that of `nn.Linear` or `nn.Embedding`, which makes a dense weight
         check_weight("weight", weight, *dimensions)
         checks.optional_tensors(bias=bias)
         if bias is not None:
@@ -59,7 +87,8 @@ class _Packed(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        tensors = zip(("weight", "scales", "biases"), self.packed.to_mlx(), strict=True)
+        stored = _lazy_mlx(self.packed) if self in _lazy_modules.get() else self.packed.to_mlx()
+        tensors = zip(("weight", "scales", "biases"), stored, strict=True)
         destination.update({prefix + name: tensor for name, tensor in tensors if tensor is not None})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -113,29 +142,64 @@ class _Packed(nn.Module):
         self._buffers.update(codes=packed.codes, factors=packed.factors)
 
 
-class Linear(_Packed):
-    """`moe.linear` with a weight [N, K] and a frozen bias [N]. MLX calls it QuantizedLinear."""
+class _Matrix(_Packed):
+    """Passes for PyTorch's layer with libraries such as PEFT and TRL, which look for its class and read its weight."""
 
-    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+    _is_hf_initialized = True  # or transformers would draw its weight anew
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype | None) -> None:
         super().__init__(weight, bias, "N", "K")
+        checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
+        self.dtype = default_dtype(weight) if dtype is None else dtype
+
+    @property
+    def weight(self) -> Any:
+        """Dequantised to [N, K] in `dtype`. It is read-only, and computed for each operator that reads it."""
+        packed, dtype = self.packed, self.dtype
+
+        def rows(some: range) -> Tensor:
+            return embedding(some.start + some.step * torch.arange(len(some), device=packed.device), packed, dtype)
+
+        return LazyTensor(self.shape, dtype, packed.device, rows)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise TypeError(READ_ONLY)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"dtype": default_dtype(state["packed"]), **state})
+
+
+class Linear(_Matrix, nn.Linear):
+    """`moe.linear` with a weight [N, K] and a frozen bias [N]. MLX calls it QuantizedLinear.
+
+    `dtype` is that of `weight`, and follows casts. The output's is that of x.
+    """
+
+    bias: Any
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__(weight, bias, dtype)
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
         return api.linear(x, self.packed, self._quick_bias())
 
 
-class Embedding(_Packed):
+class Embedding(_Matrix, nn.Embedding):
     """`moe.embedding` with a weight [N, K]. Its output's dtype follows casts. MLX calls it QuantizedEmbedding."""
 
-    def __init__(self, weight: PackedWeight, dtype: torch.dtype | None = None) -> None:
-        super().__init__(weight, None, "N", "K")
-        checks.option("dtype", dtype, (*checks.FLOAT_DTYPES, None))
-        self.num_embeddings, self.embedding_dim = weight.shape
-        self.dtype = default_dtype(weight) if dtype is None else dtype
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(fn, recurse)
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype | None = None) -> None:
+        super().__init__(weight, None, dtype)
+        self.num_embeddings, self.embedding_dim = weight.shape
 
     def forward(self, ids: Tensor) -> Tensor:
         return embedding(ids, self.packed, self.dtype)

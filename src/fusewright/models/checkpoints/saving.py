@@ -1,21 +1,25 @@
-"""Saving a model that `load` or `build` made, also through its own `save_pretrained`."""
+"""The class of a model that `load` or `build` made: saving it, and what it says about its packed weights."""
 
 import copy
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusewright.models import layers, sharding
+from fusewright.models.adapters import wrapping
+from fusewright.models.adapters.parts import FROZEN_EXPERTS
 from fusewright.models.checkpoints import staging, tokenizer, writing
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION
 from fusewright.models.checkpoints.skeleton import Skeleton
 from fusewright.models.checkpoints.sources import Packing
+from fusewright.moe.modules import lazy_state
 from fusewright.runtime import checks
 
 # Other arguments of transformers' `save_pretrained` make no difference here; these would.
@@ -52,6 +56,32 @@ class SavedAsMlx:
 
     tokenizer_files: tokenizer.Files = {}  # their contents: the folder may be gone, or another model's, by the save
 
+    @property
+    def dtype(self: Any) -> torch.dtype:
+        """That of the activations. transformers would take the first parameter's, which may be an adapter's."""
+        return self.get_input_embeddings().weight.dtype
+
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """As transformers counts them, with the packed weights and their biases."""
+        count = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]
+        for module in () if only_trainable else self.modules():
+            if "codes" in module._buffers and not (exclude_embeddings and isinstance(module, nn.Embedding)):
+                bias = module._buffers.get("bias")
+                count += math.prod(module.shape) + (0 if bias is None else bias.numel())
+        return count
+
+    def state_dict(self: Any, *args: Any, **options: Any) -> Any:
+        """PEFT picks an adapter out of the whole state dict, for which a copy of every packed weight would be made."""
+        has_adapters = bool(getattr(self, "peft_config", None))
+        with lazy_state(self.model.layers.modules() if has_adapters else ()):
+            return super().state_dict(*args, **options)  # type: ignore[misc]
+
+    def _load_from_state_dict(self: Any, state_dict: Any, *args: Any) -> None:
+        """PEFT would drop, without a word, the part of an older adapter that has a layer for each expert."""
+        if key := next((key for key in state_dict if ".experts." in key and ".lora_" in key), None):
+            raise ValueError(f"the adapter has {key}; {FROZEN_EXPERTS}")
+        super()._load_from_state_dict(state_dict, *args)  # type: ignore[misc]
+
     def save_pretrained(
         self: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, *,
         max_shard_size: int | str = writing.SHARD_BYTES, **options: object,
@@ -59,10 +89,12 @@ class SavedAsMlx:
         """Writes a checkpoint that mlx-lm and `fusewright.models.load` open, with the tokenizer that came with it.
 
         It replaces a checkpoint in MLX's layout that is there, and keeps all other files. An interruption leaves
-        either the old checkpoint or the new one.
+        either the old checkpoint or the new one. After `load_adapter` or `add_adapter` it writes only the adapter.
         """
         from huggingface_hub.serialization._base import parse_size_to_int
 
+        if self._hf_peft_config_loaded:
+            return super().save_pretrained(save_directory, is_main_process, **options)  # type: ignore[misc]
         for option, accepted in FIXED_OPTIONS.items():
             if options.get(option, accepted) is not accepted:
                 raise ValueError(f"{option} is given; accepted for a model on packed weights: {accepted}")
@@ -85,6 +117,7 @@ class SavedAsMlx:
 @functools.cache
 def saved_as_mlx(stock: type) -> type:
     """A subclass under the same name: transformers looks up what a model supports by its name and its module."""
+    wrapping.watch()
     return type(stock.__name__, (SavedAsMlx, stock), {"__module__": stock.__module__})
 
 

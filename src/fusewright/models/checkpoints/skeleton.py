@@ -160,7 +160,7 @@ class Skeleton:
         elif isinstance(owner, nn.Embedding):
             module = moe.Embedding(value.to(device), self.dtype)
         elif isinstance(owner, nn.Linear):
-            module = moe.Linear(value.to(device), owner.bias)
+            module = moe.Linear(value.to(device), owner.bias, self.dtype)
         else:
             module = moe.IndexedLinear(value.to(device), owner.bias)
         self.model.set_submodule(path, module)

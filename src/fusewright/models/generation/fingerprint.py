@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from fusewright.models.adapters.parts import is_adapted
 from fusewright.models.layers import SparseBlock
 
 KNOWN_PACKAGES = "torch.nn.modules.", "transformers.", "fusewright."
@@ -44,6 +45,8 @@ class Structure:
                 objects += held["routing"].values()
         tensors = tensors_of(modules)
         self._objects, self._values = objects, list[Any]((id(modules[0]), repr(vars(config))))
+        if any(map(is_adapted, kinds)):
+            self._values += [module.settings() for module in modules if is_adapted(type(module))]  # type: ignore[operator]
         # A module or a tensor of another library may keep state where this does not look.
         self.is_transparent = all(kind.__module__.startswith(KNOWN_PACKAGES) for kind in kinds)
         self.is_transparent &= set(map(type, tensors)) <= {Tensor, nn.Parameter, type(None)}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusewright import mla, moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
+from fusewright.models.adapters.parts import is_adapted, split
 
 FORMATS = ("native", "fp8", "fp8_block", "mxfp4")
 MAX_LATENT, MAX_ROPE = 1024, 256  # of `mla.decode`
@@ -30,14 +31,14 @@ def is_latent(module: nn.Module) -> bool:
 
 def unsupported_parts(layer: Any) -> str | None:
     """The step reads the weights of two parts and does not call them. Adapters and hooks may come at any time."""
-    expansion, norm = layer.kv_b_proj, layer.kv_a_layernorm
+    expansion, norm = split(layer.kv_b_proj)[0], layer.kv_a_layernorm
     is_dense = type(expansion) is nn.Linear and type(expansion.weight) is nn.Parameter
-    is_ours = type(expansion).__module__.startswith("fusewright.")
+    is_ours = type(expansion).__module__.startswith("fusewright.") and not is_adapted(type(expansion))
     if not (is_dense or is_ours) or getattr(expansion, "bias", None) is not None:
         return "its kv_b_proj has an adapter, a bias or weights of another library, which cannot be absorbed"
     if not structure.is_plain_norm(norm):
         return f"its kv_a_layernorm is a {type(norm).__name__}"
-    if structure.is_watched(expansion) or structure.is_watched(norm):
+    if structure.any_watched([layer.kv_b_proj, expansion, norm]):
         return "its kv_b_proj or kv_a_layernorm has a hook"
     return None
 
@@ -59,15 +60,18 @@ def empty_cache(
 
 
 def expansion_weight(layer: Any, dtype: torch.dtype) -> Tensor:
-    """The dense weight of `kv_b_proj` as it is now. A packed one is dequantised by one call of `moe.embedding`.
+    """The dense weight of `kv_b_proj` as it is now. A packed one is dequantised, and gets any LoRA adapter.
 
     No copy is kept, since not every change to a weight can be detected: inference mode and `.data` bump no version.
     """
-    projection = layer.kv_b_proj
+    projection, term = split(layer.kv_b_proj)
     if not isinstance(projection, moe.Linear):
         return projection.weight.to(dtype)
     rows = torch.arange(projection.out_features, device=projection.codes.device)
-    return moe.embedding(rows, projection.packed, dtype)
+    if term is None:
+        return moe.embedding(rows, projection.packed, dtype)
+    weight = moe.embedding(rows, projection.packed, torch.float32)
+    return weight.addmm_(term.b.float(), term.a.float(), alpha=term.scale).to(dtype)
 
 
 def attend(

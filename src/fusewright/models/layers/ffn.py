@@ -10,7 +10,8 @@ from torch.nn import functional
 from fusewright import moe
 from fusewright.mla.absorb.api import absorb
 from fusewright.models import structure
-from fusewright.models.layers import shared_expert
+from fusewright.models.adapters.parts import split
+from fusewright.models.layers import linear, shared_expert
 from fusewright.models.layers.batch import Batch, Room, Rows, Unsupported
 from fusewright.models.layers.norm import Norm, Residual
 from fusewright.models.layers.sparse import DenseRouter, SparseBlock
@@ -49,6 +50,8 @@ def _called(module: nn.Module, x: Tensor) -> Tensor:
 class MLP:
     """A packed gated MLP runs as a table of one expert, which shares its memory. Any other module is called.
 
+    With LoRA adapters, gate and up are joined as attention's projections are.
+
     Args:
         activation: transformers' name for it.
     """
@@ -58,6 +61,7 @@ class MLP:
     def __init__(self, module: nn.Module, activation: str = "silu") -> None:
         self.module, self._activation = module, activation
         self._tables: dict[str, Any] = {}
+        self._adapted: tuple[linear.Projections, linear.Projections] | None = None
 
     def bypassed(self) -> list[nn.Module]:
         return []
@@ -66,11 +70,15 @@ class MLP:
         from transformers.activations import ACT2FN
 
         name, children = self._activation, self.module._modules
-        parts: dict[str, Any] = {part: children.get(f"{part}_proj") for part in ("gate", "up", "down")}
+        layers = {part: children.get(f"{part}_proj") for part in ("gate", "up", "down")}
+        parts = {part: split(layer)[0] for part, layer in layers.items()}
         if not room.has_kernels or name not in ACTIVATIONS or any(type(p) is not moe.Linear for p in parts.values()):
             return
         has_activation = type(children.get("act_fn")) is room.once(("activation", name), lambda: type(ACT2FN[name]))
         if not (has_activation and len(children) == 4 and (structure.stock_name(self.module) or "").endswith("MLP")):
+            return
+        if any(split(layer)[1] for layer in layers.values()):
+            self._adapted = linear.joined(room, layers["gate"], layers["up"]), linear.joined(room, layers["down"])
             return
         self._tables.update(activation=ACTIVATIONS[name], keep_fp16=True)
         for part, layer in parts.items():
@@ -78,6 +86,9 @@ class MLP:
             self._tables[f"{part}_bias"] = None if layer.bias is None else layer.bias[None]
 
     def output(self, x: Tensor, batch: Batch) -> Tensor:
+        if self._adapted is not None:
+            gate, up = self._adapted[0](x)
+            return self._adapted[1](self.module.act_fn(gate) * up)[0]  # type: ignore[operator]
         if not self._tables:
             return _called(self.module, x)
 

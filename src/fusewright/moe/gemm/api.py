@@ -280,6 +280,13 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tenso
     return _call_linear(x, weight, None, bias, None)
 
 
+def linear_gradient(gradient: Tensor, weight: PackedWeight) -> Tensor:
+    """That of `linear`'s x, for a backward pass that is written by hand: `gradient` [..., N] times `weight` [N, K]."""
+    rows, columns = weight.shape
+    call = LinearCall(gradient, None, None, weight.codes, weight.factors, None, rows, columns, True, gradient.dtype)
+    return _linear(call)[0]
+
+
 def indexed_linear(
     x: Tensor, weight: PackedWeight, expert_ids: Tensor, *, bias: Tensor | None = None, expert_map: Tensor | None = None
 ) -> Tensor:

@@ -1,0 +1,1 @@
+"""LoRA adapters of PEFT on packed weights."""
