@@ -7,6 +7,7 @@ import pytest
 import torch
 from in_vllm import engines
 from in_vllm.engines import LIMITS, ON_GPU, job, write_quantised
+from support import integers
 
 from fusewright.models import architectures
 
@@ -18,6 +19,7 @@ OTHER_ROUTING = dict(norm_topk_prob=False, routed_scaling_factor=7.0)
 SPECULATION = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=2, prompt_lookup_min=1)
 # An engine takes a second to start on a CPU, and most of a minute on a GPU, where it compiles.
 TYPES = ("qwen3_moe", "deepseek_v3") if ON_GPU else tuple(architectures.registry())
+OF_OTHER_TOOLS = "awq", "awq-experts", "autogptq", "gptq-experts", "gptq-v2", "compressed-experts", "compressed-int8"
 on_a_cpu = pytest.mark.skipif(ON_GPU, reason="the same on a CPU, and slow to start on a GPU")
 
 
@@ -36,6 +38,12 @@ def by_mlx_lm(folder):
     return folder / "mlx"
 
 
+def by_another_tool(root, name):
+    folder, _ = integers.write(root / name, name)
+    kind = f"{integers.CASES[name].model_type.capitalize()}ForCausalLM"
+    return edit_config(folder, lambda settings: settings.update(architectures=[kind]))
+
+
 def other_jobs(root):
     def named(model_type, name):
         return edit_config(root / model_type / "dense", lambda settings: settings.update(architectures=[name]))
@@ -49,6 +57,7 @@ def other_jobs(root):
         mixed=job(write_quantised(root / "mixed", "glm4_moe", dict(widths=MIXED)), EXACT),
         dense_table=job(write_quantised(root / "table", "gpt_oss", dict(widths=dict(up_proj=16))), EXACT),
         old_config=job(old, EXACT),
+        **{name: job(by_another_tool(root, name), EXACT, quantization="fusewright") for name in OF_OTHER_TOOLS},
         mlx_lm=job(by_mlx_lm(root / "mlx_lm"), EXACT),
         quantised_at_load=job(dense, EXACT, quantization="fusewright"),
         with_options=job(dense, EXACT, quantization="fusewright", model_loader_extra_config=options),
@@ -134,6 +143,12 @@ def test_speculated_tokens(ran, model_type):
 @pytest.mark.parametrize("name", ["mixed", "dense_table", "old_config", "mlx_lm"])
 def test_other_checkpoints(ran, name):
     check(ran, name)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("name", OF_OTHER_TOOLS)
+def test_awq_gptq_and_compressed_tensors_when_asked_for(ran, name):
+    assert ("moe.experts" if "experts" in name else "moe.linear") in check(ran, name)["operators"]
 
 
 @on_a_cpu

@@ -64,7 +64,7 @@ class FusewrightConfig(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        """Lets `--quantization fusewright` take a checkpoint in FP8 or MXFP4."""
+        """Lets `--quantization fusewright` take a checkpoint that names another method, such as FP8 or GPTQ."""
         return NAME if user_quant == NAME else None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusewright.models.checkpoints import folders, published, reading
+from fusewright.models.checkpoints import configs, folders, published, reading
 from fusewright.models.checkpoints.shards import CONFIG, read_json
 from fusewright.models.checkpoints.widths import Widths
 from fusewright.runtime import checks
@@ -36,12 +36,13 @@ class Source:
     def open(
         cls, name: str, revision: str | None, dtype: torch.dtype, device: torch.device, options: Mapping[str, Any]
     ) -> "Source":
-        """A checkpoint that is not MLX's is quantised as it is read."""
+        """A checkpoint that is not from MLX, AWQ, GPTQ or compressed-tensors is quantised as it is read."""
         for option in options:
             checks.option("a key of --model-loader-extra-config", option, tuple(OPTIONS))
 
         def widths(folder: Path) -> Widths | None:
-            if is_mlx(read_json(folder / CONFIG)) and not options:
+            settings = read_json(file := folder / CONFIG)
+            if (is_mlx(settings) or configs.integer_form(settings, file)) and not options:
                 return None
             return Widths(*(options.get(name, default) for name, default in OPTIONS.items()))
 

@@ -105,7 +105,7 @@ def test_a_wrong_expert_leaves_no_output(change, message, original, edited, tmp_
     [
         (dict(model_type="gpt2"), "model_type is 'gpt2'; accepted: .*'llama'"),
         (dict(hidden_size="wide"), "hidden_size"),
-        (dict(quantization_config=dict(quant_method="awq")), "quant_method is 'awq'"),
+        (dict(quantization_config=dict(quant_method="hqq")), "quant_method is 'hqq'"),
     ],
 )
 def test_a_config_that_is_not_supported(settings, message, original, edited):

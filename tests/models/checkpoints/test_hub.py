@@ -15,7 +15,8 @@ import pytest
 from fusewright import models
 
 REFUSED = {
-    "awq": (dict(quantization_config=dict(quant_method="awq")), "quant_method is 'awq'"),
+    "bitsandbytes": (dict(quantization_config=dict(quant_method="bitsandbytes")), "quant_method is 'bitsandbytes'"),
+    "act-order": (dict(quantization_config=dict(quant_method="gptq", bits=4, desc_act=True)), "desc_act is true"),
     "fp8": (dict(quantization_config=dict(quant_method="fp8")), "is in FP8; give bits"),
     "nvfp4": (dict(quantization=dict(bits=4, group_size=16, mode="nvfp4")), "is 'nvfp4'"),
     "activation": (dict(hidden_act="SiLU"), "hidden_act is 'SiLU'"),

@@ -123,8 +123,8 @@ def load(
 
     Args:
         name_or_path: a folder, or a name on the Hugging Face Hub. It holds safetensors in MLX's layout, or in
-            transformers' with 16-bit, fp32, FP8 or MXFP4 weights. No code in it is run. Of a multimodal model, only
-            the language model is read.
+            transformers' with 16-bit, fp32, FP8 or MXFP4 weights, or with the integers of AWQ, GPTQ or
+            compressed-tensors. No code in it is run. Of a multimodal model, only the language model is read.
         bits: quantises dense weights as they are read, to 1, 2, 3, 4, 5, 6 or 8 bits; 16 leaves them dense. Routers
             get 8, and below 4 bits the matrices that suffer most get more. With None, every weight stays as it is
             stored. Experts that were published in MXFP4 always do.

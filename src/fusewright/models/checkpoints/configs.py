@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.models import architectures
-from fusewright.models.checkpoints import mlx_limits, validation
+from fusewright.models.checkpoints import integer_forms, mlx_limits, validation
 from fusewright.models.checkpoints.shards import one_line, read_json
 from fusewright.models.checkpoints.sources import Packing
 
 FP8_BLOCK = (128, 128)
+METHODS = ("fp8", "mxfp4", *integer_forms.METHODS)
+SCHEME_KEYS = ("quantization", "quantization_config", "compression_config")  # MLX's, transformers', and an older one
 REAL = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")  # no field gives their type
 WHOLE = re.compile(r"_token_id$|_tokens$|_length$|^num_|^top_k$")  # among the generation settings
 NOT_KEPT = (
-    "quantization", "quantization_config", "auto_map", "model_file", "_name_or_path", "transformers_weights",
+    *SCHEME_KEYS, "auto_map", "model_file", "_name_or_path", "transformers_weights",
     "attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation",
     "rope_traditional",  # reading reorders the rows of q and k instead
 )  # fmt: skip
@@ -101,14 +103,26 @@ def generation(file: Path) -> Any:
         return GenerationConfig.from_dict(settings)
 
 
-def scheme(settings: Mapping[str, Any], file: Path) -> dict[str, Any]:
-    """How the config says that the weights are quantised, in MLX's terms or transformers'. Raises for other ways."""
-    key = "quantization" if settings.get("quantization") else "quantization_config"
+def _stated_scheme(settings: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    key = next((key for key in SCHEME_KEYS if settings.get(key)), SCHEME_KEYS[0])
     if not isinstance(stated := settings.get(key) or {}, dict):
         raise ValueError(f"{file}: {key} is {stated!r}; accepted: an object")
-    if key == "quantization_config" and (method := stated.get("quant_method", "fp8")) not in ("fp8", "mxfp4"):
-        raise ValueError(f"{file}: quant_method is {method!r}; accepted: 16-bit weights, fp8, mxfp4, or MLX's formats")
+    if key != "quantization" and (method := stated.get("quant_method", "fp8")) not in METHODS:
+        raise ValueError(f"{file}: quant_method is {method!r}; accepted: {', '.join(METHODS)}, or MLX's formats")
     return stated
+
+
+def integer_form(settings: Mapping[str, Any], file: Path) -> integer_forms.Form | None:
+    """That of an AWQ, GPTQ or compressed-tensors checkpoint. Raises if our format cannot hold it exactly."""
+    stated = _stated_scheme(settings, file)
+    with blaming(file):
+        return integer_forms.parse(stated)
+
+
+def scheme(settings: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """How the config says that the weights are quantised, in MLX's terms or transformers'. Raises for other ways."""
+    form = integer_form(settings, file)
+    return _stated_scheme(settings, file) if form is None else dict(bits=form.bits[0])
 
 
 def fp8_block(settings: Mapping[str, Any], file: Path) -> tuple[int, int]:

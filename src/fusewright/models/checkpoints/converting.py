@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusewright import moe
 from fusewright.formats import affine
+from fusewright.models.checkpoints import integers
 from fusewright.models.checkpoints.shards import Stored
 from fusewright.models.checkpoints.sources import Packing, Piece, Source
 
@@ -44,6 +45,9 @@ def _is_finite(part: Tensor) -> bool:
 
 
 def read_packed(source: Source, packing: Packing, device: torch.device) -> Packed:
+    if matrices := [piece.foreign for piece in source.pieces if piece.foreign]:
+        return Packed(*integers.read(matrices, source.shape, device), packing)
+
     def stacked(name: str) -> Tensor:
         parts: list[Stored] = [getattr(piece, name) for piece in source.pieces]
         dtype = torch.int32 if parts[0].dtype == torch.uint32 else parts[0].dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewright.distributed.ranks import Ranks
 from fusewright.models import architectures
-from fusewright.models.checkpoints import configs, converting, tokenizer
+from fusewright.models.checkpoints import configs, converting, integers, tokenizer
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION, Shards, read_json, version_of
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot
@@ -108,13 +108,15 @@ class Checkpoint:
         if version_of(file.stat()) != version:  # a save removes this file first, and puts it back last
             raise OSError(f"{file} changed while the checkpoint was being read; load it again")
         self.skipped = keep_language_model(self.shards, origin.towers) if origin.towers or origin.mlx_prefix else []
+        if form := configs.integer_form(settings, file):
+            integers.name_as_weights(self.shards)
         config.tie_word_embeddings = _is_tied(self.shards, settings.get("tie_word_embeddings"))
         dtype = _stored_dtype(self.shards, self.architecture.overflows_fp16) if dtype is None else dtype
         with configs.blaming(file):
             self.skeleton = Skeleton(config, dtype, ranks)
         self.config = self.skeleton.config
         self.config.architectures = [type(self.skeleton.model).__name__]
-        self.sources = Locator(self.shards, self.skeleton, block, origin).sources
+        self.sources = Locator(self.shards, self.skeleton, block, origin, form).sources
         self.importance: dict[str, Tensor] = {}
         self.packings = self._plan(widths, configs.scheme(settings, file))
 

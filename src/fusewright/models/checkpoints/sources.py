@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fusewright.formats import affine, mxfp4
 from fusewright.models.architectures import CONVOLUTION, Architecture, Fused, OneByOne
+from fusewright.models.checkpoints import integers
+from fusewright.models.checkpoints.integer_forms import Form
 from fusewright.models.checkpoints.shards import Shards, Stored
 from fusewright.models.checkpoints.skeleton import Skeleton, Slot
 from fusewright.runtime import checks
@@ -31,6 +33,7 @@ class Piece:
 
     Attributes:
         transposed, rows: how the matrix is taken from what is stored, where that is not a run of its bytes.
+        foreign: all of a matrix that is packed in the layout of AWQ, GPTQ or compressed-tensors.
     """
 
     weight: Stored
@@ -40,6 +43,7 @@ class Piece:
     block: tuple[int, int] | None = None
     transposed: bool = False
     rows: slice | None = None
+    foreign: integers.Matrix | None = None
 
     @property
     def is_run(self) -> bool:
@@ -53,9 +57,9 @@ class Piece:
         return replace(self, **parts)  # type: ignore[arg-type]
 
     @property
-    def format(self) -> tuple[Packing | None, torch.dtype | None]:
+    def format(self) -> tuple[Packing | None, torch.dtype | None, bool]:
         """What the experts of a table must share."""
-        return self.packing, None if self.biases is None else self.biases.dtype
+        return self.packing, None if self.biases is None else self.biases.dtype, self.foreign is None
 
 
 @dataclass(frozen=True)
@@ -104,15 +108,20 @@ class Locator:
 
     Args:
         origin: the architecture of the checkpoint, which may run as another.
+        form: that of an AWQ, GPTQ or compressed-tensors checkpoint, whose codes are named as weights.
     """
 
-    def __init__(self, shards: Shards, skeleton: Skeleton, block: tuple[int, int], origin: Architecture) -> None:
-        self.shards, self.block = shards, block
+    def __init__(
+        self, shards: Shards, skeleton: Skeleton, block: tuple[int, int], origin: Architecture, form: Form | None = None
+    ) -> None:
+        self.shards, self.block, self.form = shards, block, form
         self.architecture, self.config, self.experts = skeleton.architecture, skeleton.config, skeleton.experts
-        self.layouts = tuple(dict.fromkeys(origin.layouts + self.architecture.layouts))
+        as_linear = (OneByOne(),) if form else ()  # those tools make a linear layer of each expert's matrix
+        self.layouts = tuple(dict.fromkeys(origin.layouts + self.architecture.layouts + as_linear))
         self.sources = {slot: self._sources(slot) for slot in skeleton.slots}
         for name, stored in shards.unused.items():
-            if not (_is_spare(name, self.config) or self.architecture.spare(name, self.config)):
+            is_spare = _is_spare(name, self.config) or self.architecture.spare(name, self.config)
+            if not (is_spare or (form and integers.is_spare(name, shards))):
                 raise ValueError(f"{stored} has no place in the model that config.json describes")
 
     def _fp8(self, name: str, shape: tuple[int, ...]) -> Piece:
@@ -138,6 +147,9 @@ class Locator:
 
     def _piece(self, name: str, shape: tuple[int, ...], packable: bool = True) -> Piece:
         weight, path = self.shards[name], name.removesuffix(".weight")
+        if packable and self.form and not weight.dtype.is_floating_point:
+            matrix = integers.find(self.shards, self.form, path, shape)
+            return Piece(weight, packing=Packing(matrix.bits, matrix.group_size), foreign=matrix)
         if packable and (f"{path}.scales" in self.shards or weight.dtype == torch.uint32):
             scales = self.shards[f"{path}.scales"]
             packing = _packing(weight, scales, shape)
