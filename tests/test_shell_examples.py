@@ -2,7 +2,7 @@
 
 | Command | What happens |
 |---|---|
-| `fusewright generate`, `quantize` | It runs on a tiny model in place of the named one |
+| `fusewright generate`, `chat`, `quantize` | It runs on a tiny model in place of the named one |
 | `fusewright check`, `bench` | Its patterns must match as on a GPU. It runs on one small case's reference |
 | `fusewright compile` | Its patterns must match; `test_compile.py` builds the kernels |
 | Other `fusewright` commands | It runs |
@@ -44,12 +44,12 @@ def tiny_model(tmp_path_factory):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0, "end": 1}, "word"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="word").save_pretrained(folder)
     return str(folder)
 
 
 def invoke(*arguments):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(app, arguments, "word\n", catch_exceptions=False)
     assert result.exit_code == 0, result.output
 
 
@@ -60,8 +60,8 @@ def run_fusewright(request, command, *arguments):
         arguments = arguments[:place] + arguments[place + 2 :]
     if "--calibration-text" in arguments:
         Path(arguments[arguments.index("--calibration-text") + 1]).write_text("word " * 200)
-    if command in ("generate", "quantize"):
-        briefly = ["--max-new-tokens", "2"] * (command == "generate")
+    if command in ("generate", "chat", "quantize"):
+        briefly = ["--max-new-tokens", "2"] * (command != "quantize")
         invoke(command, request.getfixturevalue("tiny_model"), *arguments[1:], "--device", "cpu", *briefly)
     elif command == "check":
         invoke(command, *arguments, "--list")

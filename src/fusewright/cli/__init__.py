@@ -2,7 +2,7 @@
 
 import typer
 
-from fusewright.cli import bench, check, compile, generate, info, quantize, tour
+from fusewright.cli import bench, chat, check, compile, generate, info, quantize, tour
 
 app = typer.Typer(
     help="Run and quantise models, and check, time and compile fusewright's operators.",
@@ -18,3 +18,4 @@ app.command("compile")(compile.compile_kernels)
 app.command("info")(info.info)
 app.command("quantize")(quantize.quantize)
 app.command("generate")(generate.generate)
+app.command("chat")(chat.chat)

@@ -43,7 +43,10 @@ def test_a_replayed_step_agrees_with_the_forward(script, case):
     assert figures["logit_gap"] <= min(script.MAX_GAP, figures["logit_gap_to_another_history"] / 4), figures
 
 
-@pytest.mark.parametrize("options", [{}, dict(temperature=0.8, top_k=500, top_p=0.9, seed=1)])
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(temperature=0.8, top_k=500, top_p=0.9, seed=1), dict(min_p=0.05, repetition_penalty=1.3, seed=1)],
+)
 def test_a_graph_gives_the_tokens_of_plain_launches(case, options):
     model, row, ids = case
     options = options | dict(max_new_tokens=12, cache=row.cache)

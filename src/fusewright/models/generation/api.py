@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from fusewright.distributed.agreement import checksum
 from fusewright.distributed.ranks import Ranks
 from fusewright.models import sharding, structure
-from fusewright.models.generation import fingerprint, support
+from fusewright.models.generation import fingerprint, stream, support
 from fusewright.models.generation.decoders import make_decoder
 from fusewright.models.generation.fused import FusedDecoder
 from fusewright.models.generation.loop import Loop
@@ -25,6 +26,8 @@ from fusewright.models.latent import layers as latent
 from fusewright.models.layers import Unsupported
 from fusewright.models.patching import devices
 from fusewright.runtime import backends, checks
+
+TEXT_CONTEXT = 8  # of a prompt's tokens, those on which the text of the next may depend
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Generation:
         graphed: whether the steps were replays of a CUDA graph.
         obstacle: why the steps ran the model's own forward, or None if they were fused.
         reused_tokens: of all the prompts, how many were in the cache of the last call and needed no prefill.
+        texts: with a tokenizer, each answer's text up to its stop token or stop string.
     """
 
     tokens: list[list[int]]
@@ -45,6 +49,7 @@ class Generation:
     graphed: bool
     obstacle: str | None
     reused_tokens: int = 0
+    texts: list[str] | None = None
 
 
 def _causal_model(model: Any) -> Any:
@@ -74,7 +79,7 @@ def end_tokens(model: Any) -> set[int]:
     return set().union(*(_token_set("eos_token_id", getattr(each, "eos_token_id", None)) for each in configs))
 
 
-def _context(config: Any) -> int | None:
+def context_of(config: Any) -> int | None:
     if (most := getattr(config, "max_position_embeddings", None) or 0) <= 0:  # XLNet has −1, for no limit
         return None
     rope = getattr(config, "rope_parameters", None) or {}
@@ -82,7 +87,7 @@ def _context(config: Any) -> int | None:
 
 
 def check_length(config: Any, longest: int, new: int) -> None:
-    if (most := _context(config)) and longest + new > most:
+    if (most := context_of(config)) and longest + new > most:
         raise ValueError(
             f"a prompt of {longest} tokens and max_new_tokens of {new} make {longest + new};"
             f" accepted: up to {most}, the model's context"
@@ -149,7 +154,7 @@ class _Call:
             return self.start()
         key = len(prompts), self.cache, self.graph, rope_rows, backends.forced(), torch.is_inference_mode_enabled()
         if self.kept is not None and self.kept.fits(key):
-            cached = session._reusable(self.kept, prompts, self.tokens, _context(config))
+            cached = session._reusable(self.kept, prompts, self.tokens, context_of(config))
             if cached is not None and (logits := self.kept.resume(prompts, cached, now)) is not None:
                 self.reused = sum(cached)
                 return self.kept.loop, logits
@@ -157,7 +162,7 @@ class _Call:
         if self.ranks is not None or not now().is_transparent:
             return self.start()
         decoder, graph = self._decoder()
-        if isinstance(decoder, FusedDecoder) and (size := session._capacity(decoder, self.tokens, _context(config))):
+        if isinstance(decoder, FusedDecoder) and (size := session._capacity(decoder, self.tokens, context_of(config))):
             decoder.enlarge(size)
             self.kept = Kept(loop := self._loop(decoder, graph), self.modules, now(), key, session._margin)
             return loop, decoder.prefill_saving(prompts, [0] * len(prompts), session._margin)
@@ -172,6 +177,16 @@ def _session(model: Any, given: Session | Literal[False] | None, graph: bool) ->
     return given or None
 
 
+def _streams(tokenizer: Any, stop_strings: Collection[str], prompts: Sequence[Tensor]) -> list[stream.Stream]:
+    if tokenizer is None and stop_strings:
+        raise ValueError("stop_strings is given without tokenizer; accepted: both")
+    if tokenizer is not None and not hasattr(tokenizer, "batch_decode"):
+        raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; accepted: a tokenizer of transformers")
+    return [
+        stream.Stream(tokenizer, row[-TEXT_CONTEXT:].tolist(), stop_strings) for row in prompts if tokenizer is not None
+    ]
+
+
 def generate(
     model: Any,
     prompts: Prompts | Mapping[str, Any],
@@ -181,8 +196,13 @@ def generate(
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     stop_tokens: int | Collection[int] | None = None,
+    stop_strings: str | Collection[str] | None = None,
+    tokenizer: Any = None,
+    stop_event: threading.Event | None = None,
     cache: str = "native",
     on_token: Callable[[int, int], object] | None = None,
     graph: bool = True,
@@ -195,11 +215,17 @@ def generate(
         prompts: a tokenizer's output, or token ids: [S], [B, S], or B lists or tensors of any lengths.
         max_new_tokens: for each prompt. The cache for all of them is made first.
         attention_mask: of the shape of `prompts`, with 0 for padding, which may be on either side.
-        temperature: 0 takes the likeliest token. By default 0, or 1 if `top_k` or `top_p` narrows the choice. The
-            sampling settings of the model's config are not used.
+        temperature: 0 takes the likeliest token. By default 0, or 1 if `top_k`, `top_p` or `min_p` narrows the choice.
+            The sampling settings of the model's config are not used.
         top_k, top_p: sample from the k likeliest tokens, and of those from the fewest that hold this probability.
+        min_p: of those, keeps the tokens that are at least this share as likely as the likeliest.
+        repetition_penalty: divides the positive logit of a token that the prompt or the answer has had, and
+            multiplies a negative one. It comes first, and holds for greedy choice too.
         seed: makes sampling repeatable. With None, it draws from PyTorch's global generator.
         stop_tokens: end a request. By default each `eos_token_id` of its config and generation config; () for none.
+        stop_strings: end a request with the token that completes one of them in its answer. They need `tokenizer`.
+        tokenizer: the model's, from transformers. The result then has `texts`.
+        stop_event: once it is set, the call returns what it has and keeps its cache. Ranks set it at the same token.
         cache: "native", or for an MLA model "fp8", "fp8_block" or "mxfp4".
         on_token: called with the prompt's index and the token, as each arrives.
         graph: False launches each step's kernels from Python.
@@ -212,18 +238,23 @@ def generate(
     began, model = time.perf_counter(), _causal_model(model)
     modules = structure.all_modules(model)
     with sharding.together(ranks := sharding.ranks_among(modules), "models.generate") as facts:
-        config, sampling = model.config.get_text_config(), Sampling(temperature, top_k, top_p, seed)
+        config = model.config.get_text_config()
+        sampling = Sampling(temperature, top_k, top_p, seed, min_p, repetition_penalty)
         checks.integer("max_new_tokens", max_new_tokens, 1)
         checks.option("cache", cache, latent.FORMATS)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is a {type(on_token).__name__}; accepted: a function of an index and a token")
         if session is not None and session is not False:
             checks.instance("session", session, Session, "a models.Session, None or False")
+        if stop_event is not None:
+            checks.instance("stop_event", stop_event, threading.Event, "a threading.Event or None")
         rows = unpadded(prompts, attention_mask, config.vocab_size)
+        streams = _streams(tokenizer, stop_strings := stream.stop_strings(stop_strings), rows)
         stops = end_tokens(model) if stop_tokens is None else _token_set("a stop token", stop_tokens)
         check_length(config, longest := max(map(len, rows)), max_new_tokens)
         if ranks is not None:
             facts.update(max_new_tokens=max_new_tokens, stop_tokens=tuple(sorted(stops)), cache=cache, graph=graph)
+            facts["stop_strings"] = stop_strings
             facts["the prompts' lengths"] = tuple(map(len, rows))
             facts["the prompts' checksum"] = checksum(torch.cat([row.cpu().long() for row in rows]))
             graph = graph and ranks.can_capture
@@ -239,7 +270,7 @@ def generate(
             call.kept, release = keeper._borrow()
         loop, logits = call.start() if keeper is None else call.start_in(keeper)
         ending.callback(loop.close)
-        for chosen, peaks in loop.run(logits, sampling, max_new_tokens):
+        for chosen, peaks in loop.run(rows, logits, sampling, max_new_tokens):
             times.append(time.perf_counter())
             if call.kept is not None and len(times) == 1:
                 call.kept.seal()
@@ -249,7 +280,12 @@ def generate(
                 results[index].append(chosen[index])
                 if on_token is not None:
                     on_token(index, chosen[index])
-            if not (running := [index for index in running if chosen[index] not in stops]):
+            running = [index for index in running if chosen[index] not in stops]
+            if streams:
+                for index in running:
+                    streams[index].add(chosen[index])
+                running = [index for index in running if not streams[index].is_stopped]
+            if not running or (stop_event is not None and stop_event.is_set()):
                 break
         if call.kept is not None and not broken:
             call.kept.note(rows, results)
@@ -265,4 +301,7 @@ def generate(
             f" {cause}the weights are damaged"
         )
     step_seconds = (times[-1] - times[1]) / (len(times) - 2) if len(times) > 2 else None
-    return Generation(results, times[0] - began, step_seconds, loop.graph, call.obstacle, call.reused)
+    for each in streams:
+        each.finish()
+    texts = [each.text for each in streams] or None
+    return Generation(results, times[0] - began, step_seconds, loop.graph, call.obstacle, call.reused, texts)

@@ -1,6 +1,6 @@
 """Stepping a decoder and choosing tokens, as one CUDA graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,13 +45,16 @@ class Loop:
         self.steps += 1
         self._launch()
 
-    def run(self, logits: Tensor, sampling: Sampling, count: int) -> Iterator[tuple[list[int], list[float]]]:
+    def run(
+        self, prompts: Sequence[Tensor], logits: Tensor, sampling: Sampling, count: int
+    ) -> Iterator[tuple[list[int], list[float]]]:
         """Each request's token and its largest logit, `count` times. The first are chosen from `logits`."""
         if self._settings != (settings := replace(sampling, seed=None)):
             self.close()
             self._settings, self._sampler = settings, Sampler(settings, *self._sizes, self._device)
         sampler, self.steps = self._sampler, 0
         sampler.draw(count, sampling.seed)
+        sampler.read_prompts(prompts, logits)
         choose = sharding.led_by_first(self._ranks, sampler)
         tokens, _ = sampler.parts(choose(logits))
         if self._launch is None:

@@ -1,7 +1,7 @@
 """From a prompt's text to tokens and back, by a checkpoint's tokenizer. Importing this needs transformers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fusewright.models.checkpoints.shards import one_line, read_json
 from fusewright.models.checkpoints.tokenizer import PIPELINE, files
+from fusewright.models.generation.stream import Stream
 
 SETTINGS, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+Turn = dict[str, str]  # a role and its content
 
 
 def _check_file(file: Path) -> None:
@@ -63,45 +65,19 @@ class Tokenizer:
         ids = self._inner.encode(text)
         return [bos, *ids] if self._wants_bos and bos is not None and ids[:1] != [bos] else ids
 
-    def encode_chat(self, text: str) -> list[int]:
+    def encode_chat(self, text: str, earlier: Sequence[Turn] = ()) -> list[int]:
         """A user's turn, and the start of the answer. Of a BOS in both the template and the text, the first stays."""
-        ids, bos = self._apply_template(text), self._inner.bos_token
-        if bos and text.startswith(bos) and self._apply_template(".")[:1] == [self._inner.bos_token_id]:
-            return self._apply_template(text.removeprefix(bos))
-        return ids
+        bos = self._inner.bos_token
+        if bos and text.startswith(bos) and self._apply_template(".", earlier)[:1] == [self._inner.bos_token_id]:
+            text = text.removeprefix(bos)
+        return self._apply_template(text, earlier)
 
-    def _apply_template(self, text: str) -> list[int]:
-        turns = [dict(role="user", content=text)]
+    def _apply_template(self, text: str, earlier: Sequence[Turn]) -> list[int]:
+        turns = [*earlier, dict(role="user", content=text)]
         try:
             return self._inner.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"{self._template_file}: the chat template fails: {one_line(error)}") from error
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-class Stream:
-    """Text as its tokens come. A token's text depends on the one before it, and may end inside a character.
-
-    Args:
-        before: the tokens that these continue. Without any, a tokenizer may drop the first space.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._given = list(before)  # later, the last piece only
-        self._waiting: list[int] = []
-
-    def rest(self) -> str:
-        """The text that `add` has not returned yet."""
-        given, whole = self._tokenizer.decode(self._given), self._tokenizer.decode(self._given + self._waiting)
-        return whole[len(given) :]
-
-    def add(self, token: int) -> str:
-        """The text that this token completes, which may be none."""
-        self._waiting.append(token)
-        if not (text := self.rest()) or text.endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
-        self._given, self._waiting = self._waiting, []
-        return text
+    def stream(self, before: Sequence[int], stops: Collection[str]) -> Stream:
+        return Stream(self._inner, before, stops)
