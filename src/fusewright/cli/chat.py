@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from fusewright import models
@@ -149,6 +150,8 @@ def _converse(conversation: _Conversation) -> None:
             _note("\nThat message is dropped. /exit or Ctrl-D leaves.")
         except ValueError as error:
             typer.echo(f"Error: {error}", err=True)
+        except torch.OutOfMemoryError:
+            typer.echo("Error: the GPU is out of memory. Try /clear, or start with a smaller -n.", err=True)
 
 
 def chat(

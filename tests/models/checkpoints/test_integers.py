@@ -72,18 +72,19 @@ def test_quantize_converts_one_for_mlx_lm(written, name, tmp_path, logits, mlx_l
     assert distance(mlx_logits(out), logits(load(dense, dtype=torch.float32))) < 1e-4
 
 
-def test_each_way_to_store_a_model(original, model_type, edited, logits, distance, tmp_path):
-    """In int8, which takes no packing: every projection, with one scale that loses nothing of the dense copy."""
+@pytest.mark.parametrize("model_type", ["qwen3_next", "deepseek_v3", "gemma3"])
+def test_delta_nets_latents_and_towers(original, model_type, edited, logits, distance, tmp_path):
+    """Every projection at 8 bits, where packing is a view, with scales that lose nothing of the dense copy."""
 
-    def rounded(tensors, to_int8):
+    def rounded(tensors, packed):
         for name in [name for name in tensors if name.endswith("_proj.weight") and tensors[name].shape[1] % 32 == 0]:
-            codes = (tensors[name] * 256).round().clamp(-128, 127)
-            tensors[name] = codes.to(torch.int8) if to_int8 else codes / 256
-            tensors |= {f"{name}_scale": torch.full((len(codes), 1), 1 / 256).bfloat16()} if to_int8 else {}
+            codes = (tensors.pop(name).float() * 256).round().clamp(-128, 127)
+            words, scales = (codes + 128).to(torch.uint8).view(torch.int32), torch.full((len(codes), 1), 1 / 256)
+            tensors |= {f"{name}_packed": words, f"{name}_scale": scales} if packed else {name: codes / 256}
 
-    dense = edited(original(model_type), functools.partial(rounded, to_int8=False)).rename(tmp_path / "dense")
-    scheme = compressed(dict(num_bits=8, strategy="channel", group_size=None), format="int-quantized")
-    folder = edited(original(model_type), functools.partial(rounded, to_int8=True), compression_config=scheme)
+    dense = edited(original(model_type), functools.partial(rounded, packed=False)).rename(tmp_path / "dense")
+    scheme = compressed(dict(num_bits=8, strategy="channel", group_size=None))
+    folder = edited(original(model_type), functools.partial(rounded, packed=True), quantization_config=scheme)
     model, expected = (load(each, dtype=torch.float32) for each in (folder, dense))
     assert packed_weights(model) and distance(logits(model), logits(expected)) < 1e-4
     model.save_pretrained(tmp_path / "saved")
@@ -131,6 +132,12 @@ def test_act_order_with_static_groups_fits(written, edited, static, logits):
     folder, _ = written("autogptq")
     same = edited(folder, quantization_config=scheme_of(folder) | dict(desc_act=True) | static)
     assert torch.equal(logits(load(same)), logits(load(folder)))
+
+
+def test_the_older_name_of_compressed_tensors_config(written, edited, logits):
+    folder, _ = written("compressed-int8")
+    older = load(edited(folder, quantization_config=None, compression_config=scheme_of(folder)))
+    assert torch.equal(logits(older), logits(load(folder))) and not hasattr(older.config, "compression_config")
 
 
 def changing(part, change):

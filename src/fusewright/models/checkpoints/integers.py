@@ -29,7 +29,7 @@ UNREAD = tuple(f".{of}_{part}" for of in ("input", "output", "q", "k", "v") for 
 
 def name_as_weights(shards: Shards) -> None:
     """Gives each matrix's codes the name of its dense weight, by which it is looked for."""
-    for name in [name for name in shards.tensors if name.endswith(CODES)]:
+    for name in [name for name in shards.unused if name.endswith(CODES)]:  # a tower's are not among these
         if (usual := f"{name.rpartition('.')[0]}.weight") not in shards:  # otherwise it is left over, and reported
             shards.rename(name, usual)
 
