@@ -47,6 +47,7 @@ class Spec(NamedTuple):
     sign: float  # of the scale
     l2norm: bool
     pdl: bool
+    exact: bool = True
 
 
 @triton.jit

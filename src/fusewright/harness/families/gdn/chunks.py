@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fusewright import gdn
 from fusewright.gdn.chunk import api, reference
@@ -16,7 +18,23 @@ from fusewright.harness.families.gdn.problems import BF16, FP32, Differentiable,
 from fusewright.harness.inputs import Inputs
 from fusewright.harness.layouts import laid_out
 
-REPEATED_KEY_D_BETA = 2.5e-2  # the limit for a gradient that, with one key, is a small difference of large terms
+CANCELLING = "d_q", "d_g"  # with one key, these are small differences of large terms, which 16 bits cannot hold
+
+
+class _ExplicitInverse(TorchFunctionMode):
+    """Makes a triangular solve a product with the inverse, as in the formulas."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is not torch.linalg.solve_triangular:
+            return function(*arguments, **named or {})
+        matrix, right = arguments
+        return function(matrix, torch.eye(matrix.shape[-1], device=matrix.device), **named) @ right
+
+
+def _in_16_bits(dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """The reference's rule with 16-bit products."""
+    with torch.autocast(tensors[0].device.type, dtype), _ExplicitInverse():
+        return reference.chunked(*tensors)
 
 
 @dataclass(frozen=True)
@@ -73,16 +91,18 @@ class Chunk:
         return run
 
     def expect(self, problem: Differentiable, cu_seqlens: Tensor | None) -> dict[str, Expected]:
-        def exact(**tensors: Tensor) -> Tensors:
+        def evaluate(rule: reference.Rule, **tensors: Tensor) -> Tensors:
             given = (tensors.get(name) for name in api.DIFFERENTIABLE)
             call = api.Chunk._make((*given, cu_seqlens, self.key_dim**-0.5, self.fused, float(self.fused)))
-            return dict(zip(("out", "state"), reference.evaluate(call), strict=True))
+            return dict(zip(("out", "state"), reference.evaluate(call, rule), strict=True))
 
         dtypes = {"out": self.dtype, "state": FP32} | {f"d_{name}": t.dtype for name, t in problem.tensors.items()}
-        expected = {}
-        for name, values in problem.in_fp64().run(exact).items():
+        expected, is_hard = {}, self.kind == "repeated-key" and self.training
+        plain = problem.run(partial(evaluate, partial(_in_16_bits, self.dtype))) if is_hard else {}
+        for name, values in problem.in_fp64().run(partial(evaluate, reference.chunked)).items():
             by_token = problems.head_error if values.dim() > 1 else problems.tensor_error
-            limit = REPEATED_KEY_D_BETA if (self.kind, name) == ("repeated-key", "d_beta") else CHAIN
+            missed = by_token(plain[name], values).max().item() if is_hard and name in CANCELLING else 0.0
+            limit = 2 * missed if missed > CHAIN else CHAIN
             expected[name] = Expected(
                 values, dtypes[name], limit, problems.state_error if "state" in name else by_token
             )

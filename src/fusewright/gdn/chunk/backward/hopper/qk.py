@@ -35,7 +35,16 @@ from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, tile_at
 from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
 from fusewright.gdn.chunk.common import L2NORM_EPS
-from fusewright.gdn.chunk.tiles import as_operand, clear_rows, diagonals, fresh_zero, start_product, widen
+from fusewright.gdn.chunk.tiles import (
+    as_operand,
+    clear_rows,
+    diagonals,
+    fresh_zero,
+    narrow,
+    remainder,
+    start_product,
+    widen,
+)
 
 
 class Buffer(NamedTuple):
@@ -177,7 +186,18 @@ def _weigh(
     if not TRANSPOSED:
         scores *= _level(buffers, common.POWER, WRITER, 1, CHUNK)
     scores *= SPEC.sign if LEVEL == common.QUERY_LEVEL else -1.0
-    return as_operand(scores.to(buffers.k.tile.dtype), wgmma_layout(DIM))
+    DTYPE: gl.constexpr = buffers.k.tile.dtype
+    operands = (as_operand(narrow(scores, DTYPE), wgmma_layout(DIM)),)
+    if READER != WRITER and DTYPE == gl.bfloat16 and SPEC.exact:
+        operands += (as_operand(narrow(remainder(scores), DTYPE), wgmma_layout(DIM)),)
+    return operands
+
+
+@gluon.jit
+def _start_adding(total, operands, vectors):
+    for part in gl.static_range(len(operands)):
+        total = warpgroup_mma(operands[part], vectors, total, is_async=True)
+    return total
 
 
 @gluon.jit
@@ -233,18 +253,16 @@ def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, S
     if KEYS:
         own_part, fixed = diagonals()
         _store_dot(dots, common.ERROR_DOT, gl.where(own_part == fixed, scores, 0.0))
-    operand = _weigh(scores, buffers, LEVEL, HALF, HALF, False, SPEC)
+    operands = _weigh(scores, buffers, LEVEL, HALF, HALF, False, SPEC)
     if HALF == 1:
         pending = _start_scores(upstream, buffers.errors, 1, 0)
     if not KEYS:
         consumer_wait(buffers.k.pipeline, round)
-    total = warpgroup_mma(operand, _half(buffers.k, HALF), total, is_async=True)
+    total = _start_adding(total, operands, _half(buffers.k, HALF))
     if HALF == 1:
         earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, LEVEL, 1, 0, False, SPEC)
-        total = warpgroup_mma(earlier, _half(buffers.k, 0), total, is_async=True)
-        total, operand, earlier = warpgroup_mma_wait(0, deps=[total, operand, earlier])
-    else:
-        total, operand = warpgroup_mma_wait(0, deps=[total, operand])
+        total, operands = _start_adding(total, earlier, _half(buffers.k, 0)), operands + earlier
+    total = warpgroup_mma_wait(0, deps=(total,) + operands)[0]
     if not KEYS:
         consumer_wait(buffers.q.pipeline, round)
     _store_dot(dots, common.READ_DOT if KEYS else common.QUERY_DOT, total * _values(own, HALF))
@@ -268,19 +286,19 @@ def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
         if part == CHUNKS - 1:
             consumer_release(buffers.d_out.pipeline, 0)
         if part < CHUNKS:
-            operand = _weigh(scores, buffers, common.QUERY_LEVEL, HALF + part, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, common.QUERY_LEVEL, HALF + part, HALF, True, SPEC)
         else:
-            operand = _weigh(scores, buffers, common.KEY_LEVEL, HALF + part - CHUNKS, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, common.KEY_LEVEL, HALF + part - CHUNKS, HALF, True, SPEC)
         if part > 0:
-            total, _ = warpgroup_mma_wait(0, deps=[total, running[0]])
+            total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
         if part + 1 < 2 * CHUNKS:
             upstream = buffers.d_out if part + 1 < CHUNKS else buffers.dv
             pending = _start_scores(buffers.errors, upstream, HALF, HALF + (part + 1) % CHUNKS)
         readers = _half(buffers.q if part < CHUNKS else buffers.k, HALF + part % CHUNKS)
-        total, running = warpgroup_mma(operand, readers, total, is_async=True), (operand,)
+        total, running = _start_adding(total, operands, readers), operands
     consumer_release(buffers.errors.pipeline, 0)
     mbarrier.arrive(buffers.dv.pipeline.free.index(0))
-    total, _ = warpgroup_mma_wait(0, deps=[total, running[0]])
+    total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
     _store_dot(dots, common.WRITE_DOT, total * _values(buffers.k, HALF))
     return total * powers
 

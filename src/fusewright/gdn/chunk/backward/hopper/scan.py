@@ -175,7 +175,9 @@ def _scan(
         solved = narrow(solved, DTYPE)
         weighted = widen(solved) * weights
         updates = (as_operand(narrow(weighted, DTYPE), WIDE),)
-        if DTYPE == gl.bfloat16 and not REVERSE:  # the next chunk's errors must answer to the stored ones exactly
+        if (
+            DTYPE == gl.bfloat16 and not REVERSE and SPEC.exact
+        ):  # the next chunk's errors must answer to the stored ones exactly
             updates += (as_operand(narrow(remainder(weighted), DTYPE), WIDE),)
         for part in gl.static_range(len(updates)):
             state = warpgroup_mma(updates[part], k, state, is_async=True)

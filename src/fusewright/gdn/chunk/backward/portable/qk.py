@@ -69,6 +69,15 @@ def _scores(left, right, place, other, SPEC: tl.constexpr):
 
 
 @triton.jit
+def _add(total, scores, vectors, is_other_chunk):
+    total = tl.dot(scores.to(vectors.dtype), vectors, total)
+    if vectors.dtype == tl.bfloat16:
+        if is_other_chunk:  # also what that rounding lost, so that a tile is as accurate as a chunk
+            total = tl.dot((scores - scores.to(tl.bfloat16)).to(tl.bfloat16), vectors, total)
+    return total
+
+
+@triton.jit
 def _reads(upstream, errors, k, state, place, KEYS: tl.constexpr, SPEC: tl.constexpr):
     """The gradient of the queries, or that of the keys where they read the state."""
     SIGN: tl.constexpr = -1.0 if KEYS else SPEC.sign
@@ -82,8 +91,8 @@ def _reads(upstream, errors, k, state, place, KEYS: tl.constexpr, SPEC: tl.const
                 _store_dot(place, common.ERROR_DOT, tl.where(ahead == 0, scores, 0.0))
         scores *= tl.exp2(levels - _level(place, common.WRITE_LEVEL, other)[None, :])
         scores *= _level(place, common.POWER, other)[None, :] * SIGN
-        keys = _keys(k, place, other, SPEC)
-        total = tl.dot(tl.where(ahead >= (1 if KEYS else 0), scores, 0.0).to(keys.dtype), keys, total)
+        scores = tl.where(ahead >= (1 if KEYS else 0), scores, 0.0)
+        total = _add(total, scores, _keys(k, place, other, SPEC), other != place.start)
     return total
 
 
@@ -96,8 +105,8 @@ def _add_writes(total, errors, upstream, readers, place, KEYS: tl.constexpr, SPE
         levels = _level(place, common.KEY_LEVEL if KEYS else common.QUERY_LEVEL, other)[None, :]
         scores *= tl.exp2(levels - _level(place, common.WRITE_LEVEL, place.start)[:, None])
         scores *= -1.0 if KEYS else SPEC.sign
-        vectors = _keys(readers, place, other, SPEC)
-        total = tl.dot(tl.where(ahead >= (1 if KEYS else 0), scores, 0.0).to(vectors.dtype), vectors, total)
+        scores = tl.where(ahead >= (1 if KEYS else 0), scores, 0.0)
+        total = _add(total, scores, _keys(readers, place, other, SPEC), other != place.start)
     return total
 
 
