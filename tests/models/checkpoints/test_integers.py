@@ -134,6 +134,17 @@ def test_act_order_with_static_groups_fits(written, edited, static, logits):
     assert torch.equal(logits(load(same)), logits(load(folder)))
 
 
+def test_experts_under_the_names_that_gptqmodel_saves(written, edited, logits):
+    """With transformers 5 it keeps the model's own names, which are not those that Mixtral was published with."""
+
+    def rename(tensors):
+        for old, new in dict(block_sparse_moe="mlp", w1="gate_proj", w3="up_proj", w2="down_proj").items():
+            tensors |= {name.replace(old, new): tensors.pop(name) for name in list(tensors) if old in name}
+
+    folder, _ = written("gptq-experts")
+    assert torch.equal(logits(load(edited(folder, rename))), logits(load(folder)))
+
+
 def test_the_older_name_of_compressed_tensors_config(written, edited, logits):
     folder, _ = written("compressed-int8")
     older = load(edited(folder, quantization_config=None, compression_config=scheme_of(folder)))
