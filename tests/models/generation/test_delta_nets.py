@@ -11,6 +11,7 @@ from fusewright import models
 from fusewright.harness import accuracy
 from fusewright.models.generation import decoders
 from fusewright.models.generation.decoders import make_decoder
+from fusewright.models.generation.fused import FusedDecoder
 from fusewright.models.generation.session import OwnSession
 from fusewright.models.layers import shared_expert
 
@@ -41,11 +42,11 @@ def remembering(tiny):
 @pytest.fixture
 def ask(own_logits, monkeypatch):
     """Generates, and checks the logits after each prompt against the model's forward."""
-    seen, run = [], models.generation.loop.Loop.run
+    seen, prefill = [], FusedDecoder.prefill
 
-    def watched(loop, logits, *rest):
-        seen.append(logits.clone())
-        return run(loop, logits, *rest)
+    def watched(*arguments):
+        seen.append((logits := prefill(*arguments)).clone())
+        return logits
 
     def call(model, texts, session, **options):
         result = models.generate(model, texts, session=session, **dict(max_new_tokens=6, stop_tokens=()) | options)
@@ -53,7 +54,7 @@ def ask(own_logits, monkeypatch):
         assert accuracy.relative_error(seen[-1], theirs).max() <= accuracy.CHAIN
         return result
 
-    monkeypatch.setattr(models.generation.loop.Loop, "run", watched)
+    monkeypatch.setattr(FusedDecoder, "prefill", watched)
     return call
 
 
