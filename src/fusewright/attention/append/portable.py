@@ -113,6 +113,19 @@ def _key_or_value(
         _store(cache + offsets * CACHE_UNIT, cache_column, kept, first, second, rest, DIM, PAIRS, STYLE)
 
 
+@triton.jit
+def _prefetch_angles(
+    program, tokens, slots, positions, cos_sin, table_rows, HEADS: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr
+):
+    """A layer's weights push these out of L2. The position is a guess, which passes by L1 to leave nothing stale."""
+    token, columns = program * ROWS // HEADS, tl.arange(0, 32) * 8
+    position = tl.load(positions + token, token < tokens, other=-1, cache_modifier=".cg").to(tl.int64)
+    inside = (position >= 0) & (position < table_rows) & (columns < 2 * PAIRS)
+    prefetch_l2(cos_sin + position * (2 * PAIRS) + columns, inside)
+    if slots is not None:
+        prefetch_l2(slots + token + columns, (columns == 0) & (token < tokens))
+
+
 @triton.jit(
     do_not_specialize=[
         "tokens", "q_programs", "k_programs", "table_rows", "scale_rows", "pages", "page_size", "q_token", "q_head",
@@ -128,7 +141,7 @@ def rotate_and_append(
     v_cache_page, v_cache_row, v_cache_head, v_column, k_scale_stride, v_scale_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, STYLE: tl.constexpr,
     NORM_V: tl.constexpr, RING: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr, CACHE_UNIT: tl.constexpr,
-    CONVERTS_FP8: tl.constexpr, PDL: tl.constexpr,
+    CONVERTS_FP8: tl.constexpr, PDL: tl.constexpr, GUESSES: tl.constexpr,
 ):  # fmt: skip
     program, sizes = tl.program_id(0), (table_rows, pages, page_size)
     pdl_launch_dependents(PDL)  # at once, so that attention can ask for its keys while the projection still runs
@@ -138,6 +151,8 @@ def rotate_and_append(
             prefetch_l2(q_weight + lines, (lines < DIM) & (program == 0))
         if k_weight is not None:
             prefetch_l2(k_weight + lines, (lines < DIM) & (program == 0))
+    if GUESSES and program < q_programs:
+        _prefetch_angles(program, tokens, slots, positions, cos_sin, table_rows, HEADS, PAIRS, ROWS)
     pdl_wait(PDL)
 
     if program < q_programs:
@@ -224,4 +239,5 @@ def build(plan: Plan, call: Append, config: Config) -> None:
         HEADS=max(heads, 1), KV_HEADS=kv_heads, DIM=dim, PAIRS=width // 2, STYLE=call.style, NORM_V=call.norm_v,
         RING=call.ring, ROWS=config.rows, UNIT=unit, CACHE_UNIT=cache_unit,
         CONVERTS_FP8=target.has_fp8 and target.arch != 89, PDL=target.has_pdl,
+        GUESSES=target.has_pdl and width > 0 and config.num_warps == 1,
     )  # fmt: skip

@@ -66,8 +66,10 @@ def _add_weighted_sum(
     """Two warps span the columns, so up to 16 choices are summed within a thread."""
     choices, width, pdl = padded(routing.top_k), parts.shape[1], plan.target.has_pdl
     columns = min(512, 8192 // choices)
+    # Unless it is told that it has registers to spare, ptxas lets each choice's load wait for the one before it.
+    registers = 255 if plan.target.vendor == "cuda" else None
     plan.launch(
-        combine, (routing.tokens * ceil_div(width, columns),), num_warps=2, pdl=pdl,
+        combine, (routing.tokens * ceil_div(width, columns),), num_warps=2, maxnreg=registers, pdl=pdl,
         parts=parts, out=plan.outputs[0], ids=ids, weights=weights, expert_map=expert_map,
         known_ids=routing.known_ids, experts=routing.experts, width=width,
         TOP_K=routing.top_k, CHOICES=choices, COLUMNS=columns, PDL=pdl,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fusewright.device.norm import normalized, rounded
+from fusewright.device.norm import normalized, prefetch_rows, rounded
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.norm.add_rms.api import AddRms
 from fusewright.runtime.plan import Plan
@@ -25,6 +25,8 @@ def add_and_normalize(
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     offsets, live = token * WIDTH + columns, columns < WIDTH
+    if PDL and weight is not None and token == 0:
+        prefetch_rows(weight, WIDTH, BLOCK)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
 

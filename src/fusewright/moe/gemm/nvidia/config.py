@@ -10,6 +10,7 @@ from fusewright.runtime.target import Target
 
 MAX_ROUNDS = 16  # of a GEMV, which is unrolled
 EARLY_BYTES = 4 * 2**20  # more would delay the kernel ahead by as much as it saves
+AMPLE_BYTES = 200_000  # of shared memory, as on Hopper
 PER_SM_KIB = 114  # the shared memory that a `gemv` block claims to be alone: just over half of an SM's
 
 
@@ -50,8 +51,11 @@ def early_steps(routing: Routing, gemm: Gemm) -> int | None:
     """
     if 2 * routing.num_pairs < routing.known_ids or routing.known_ids > routing.experts:
         return None
+    if not routing.indexed and routing.tokens > 16:  # reading x from L2 bounds such a call
+        return None
+    most = 2 * EARLY_BYTES if routing.num_pairs >= 4 * routing.experts > 4 else EARLY_BYTES  # every expert is then read
     step_bytes = ceil_div(gemm.rows, 16) * tile_bytes(gemm, len(gemm.packings))
-    return min(EARLY_BYTES // max(step_bytes, 1), routing.experts * ceil_div(gemm.columns, 128))
+    return min(most // max(step_bytes, 1), routing.experts * ceil_div(gemm.columns, 128))
 
 
 def _small_m_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Target) -> Tiling:
@@ -74,6 +78,10 @@ def _preferred_small_m_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Ta
         return Tiling("gemm_small_m", 4, 4, 6)
     if block_m == 1 and gemm.columns > 8192:
         return Tiling("gemm_small_m", 1, 8, 3, 2)
+    if block_m > 1 and target.shared_bytes >= AMPLE_BYTES and tiles_each <= 1:  # a block has an SM to itself
+        return Tiling("gemm_small_m", 1, 8, min(4, ceil_div(gemm.columns, 8 * 128)))
+    if block_m == 16 and target.shared_bytes >= AMPLE_BYTES and 2 < tiles_each < 3:  # so that three blocks fit on an SM
+        return Tiling("gemm_small_m", 1, 4, 3)
     return Tiling("gemm_small_m", 1, 4, 4, 2 if tiles_each >= 3 else 1)
 
 
@@ -84,9 +92,10 @@ def _fitted(tiling: Tiling, gemm: Gemm, input_rows: int, target: Target) -> Tili
 
 
 def _gemv_tiling(gemm: Gemm, target: Target) -> Tiling | None:
-    """Only if most of its warps have a step. Gate and up gain from it only if they need no more than three rounds."""
+    """Only if most of its warps have a step. Gate and up gain from it up to three rounds, or four that fit."""
     steps, n_tiles = ceil_div(gemm.columns, 128), len(gemm.packings)
-    if not 6 <= steps <= 8 * (MAX_ROUNDS if n_tiles == 1 else 3):
+    rounds = MAX_ROUNDS if n_tiles == 1 else 4 if target.shared_bytes >= AMPLE_BYTES else 3
+    if not 6 <= steps <= 8 * rounds:
         return None
     return _fitted(Tiling("gemv", 1, 8, min(4, ceil_div(steps, 8)), n_tiles), gemm, 0, target)
 
@@ -144,7 +153,7 @@ def choose_for(
     blocks = experts * ceil_div(gemms[0].rows, block_rows)
     if wanted <= 1 and schedule != "grouped":
         block_m = 1
-    elif each <= 8:
+    elif each <= 8 or (schedule == "dense" and ceil_div(gemms[0].rows, 16) * ceil_div(wanted, 8) <= target.num_sms):
         block_m = 8
     elif blocks * ceil_div(wanted, 16) < target.num_sms:  # too little work for the larger blocks
         block_m = 16

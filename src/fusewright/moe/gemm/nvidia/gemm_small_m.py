@@ -81,25 +81,37 @@ def _fetch_inputs(call, buffer, sources, present, step, SPEC: gl.constexpr):
 
 
 @gluon.jit
+def _sum_splits(sums, VECTOR: gl.constexpr, LANES: gl.constexpr):
+    """With one trip through shared memory, after which each thread has all the parts of the results that it stores."""
+    if sums.shape[0] > 1:
+        OWN: gl.constexpr = [sums.shape[0], VECTOR, 1]
+        layout: gl.constexpr = gl.BlockedLayout(OWN, [1, LANES, 32 // LANES], [1, 1, gl.num_warps()], [1, 2, 0])
+        sums = gl.convert_layout(sums, layout)
+    return gl.sum(sums, 0)
+
+
+@gluon.jit
 def gemm_small_m(call, SPEC: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
     SPLITS: gl.constexpr = WARPS // SPEC.tiles
     BLOCK_M: gl.constexpr = max(8, SPEC.block_m)
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SPLITS, SPEC.tiles, 1], [1, 16, 8])
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [WARPS, 1], [1, 0])
-    LANES: gl.constexpr = min(32, 4 * SPEC.tiles)
-    RESULT: gl.constexpr = gl.BlockedLayout([1, 4], [32 // LANES, LANES], [WARPS, 1], [1, 0])
+    VECTOR: gl.constexpr = 4 if SPLITS == 1 else max(1, BLOCK_M // (2 * SPLITS))
+    LANES: gl.constexpr = min(32, 16 * SPEC.tiles // VECTOR)
+    RESULT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [WARPS, 1], [1, 0])
+    IS_DENSE: gl.constexpr = SPEC.schedule == "dense"  # then no address depends on the kernel ahead
 
     if call.early_steps is not None:  # the ids may not be written yet, so this is a guess
         m_tile, tile = place_of(call, gl.program_id(0), SPEC)
         prefetch_weights(call, Work(m_tile, m_tile, tile), call.early_steps - m_tile * step_count(call), SPEC)
-    pdl_wait(SPEC.pdl and not SPEC.second)
-    pdl_launch_dependents(SPEC.pdl and not SPEC.second)
+    pdl_wait(SPEC.pdl and not (SPEC.second or IS_DENSE))
+    pdl_launch_dependents(SPEC.pdl and not (SPEC.second or IS_DENSE))
     work = find_work(call, gl.program_id(0), SPEC)
     pairs = pairs_of_work(call, work, gl.arange(0, SPLITS * SPEC.block_m, gl.SliceLayout(1, ROWS)) % SPEC.block_m, SPEC)
     m_offsets = gl.arange(0, BLOCK_M, gl.SliceLayout(1, RESULT))[:, None]
     results = gl.where(m_offsets < SPEC.block_m, pairs_of_work(call, work, m_offsets % SPEC.block_m, SPEC), -1)
-    if work.expert < 0:
+    if not IS_DENSE and work.expert < 0:
         pdl_wait(SPEC.second)  # or this kernel could end before the one ahead of it
         return
 
@@ -114,6 +126,8 @@ def gemm_small_m(call, SPEC: gl.constexpr):
         pdl_wait(True)
         pdl_launch_dependents(True)
     for stage in range(SPEC.stages):
+        pdl_wait(SPEC.pdl and IS_DENSE)  # inside the loop, or ptxas would move it ahead of the addresses
+        pdl_launch_dependents(SPEC.pdl and IS_DENSE)
         if not SPEC.second:
             fetch_weights(call, work, n_tiles, stage, stage * SPLITS, SPEC)
         _fetch_inputs(call, pipeline.index(stage), sources, present, stage * SPLITS, SPEC)
@@ -139,5 +153,5 @@ def gemm_small_m(call, SPEC: gl.constexpr):
     async_copy.wait_group(0)  # a short matrix leaves slots that are still being zeroed, and their memory is reused
     totals = ()
     for index in gl.static_range(len(n_tiles)):
-        totals += (gl.sum(sums[index], 0),)
+        totals += (_sum_splits(sums[index], VECTOR, LANES),)
     epilogue(call, work, totals, 0, results, SPEC)
