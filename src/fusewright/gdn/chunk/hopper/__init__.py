@@ -11,8 +11,6 @@ __all__ = ["build", "choose", "unsupported"]
 
 def unsupported(call: Chunk, target: Target) -> str | None:
     checks.dtype("on the hopper backend, q", call.q, checks.HALF_DTYPES)
-    if backends.forced() != "hopper":
-        return "it is not yet the default"
     return (
         None if call.q.shape[3] == call.v.shape[3] == DIM and call.q.numel() and sequences_of(call) else backends.DEFER
     )
