@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fusewright import attention, gdn, mla, moe, norm, rope, trimul  # noqa: F401  norm has no public name
+from fusewright import attention, gdn, mla, moe, norm, pairformer, rope, trimul  # noqa: F401  norm has no public name
 from fusewright.runtime.backends import Dispatch, backend, trace
 from fusewright.runtime.dry_run import warmup
 
@@ -19,6 +19,7 @@ __all__ = [
     "mla",
     "models",
     "moe",
+    "pairformer",
     "rope",
     "trace",
     "trimul",

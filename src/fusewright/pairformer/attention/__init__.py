@@ -1,0 +1,1 @@
+"""Attention whose rows share one bias."""
