@@ -23,11 +23,11 @@ def _vectors(plan: Plan, tensor: Tensor) -> Tma:
 
 
 def _scans(plan: Plan, steps: Steps, config: Config) -> None:
-    rows = config.scan_rows
+    rows = 64  # of a state, in one consumer
     steps.launch(
         gdn_backward_scans,
-        (steps.sequences * steps.spec.heads * DIM // rows, 2),
-        num_warps=rows // 16,
+        (steps.sequences * steps.spec.heads * DIM // config.scan_rows, 2),
+        maxnreg=168 if config.scan_rows == DIM else 144,
         q_desc=_tokens(plan, steps.q, CHUNK),
         k_desc=_tokens(plan, steps.k, CHUNK),
         v_desc=_tokens(plan, steps.v, CHUNK, rows),
@@ -42,6 +42,7 @@ def _scans(plan: Plan, steps: Steps, config: Config) -> None:
         errors=steps.errors,
         dv=steps.dv,
         **steps.scan_ends(),
+        PARTS=config.scan_rows // rows,
         STAGES=config.stages,
         REVERSE_STAGES=config.reverse_stages,
     )

@@ -11,7 +11,7 @@ from fusewright.runtime.sizes import ceil_div
 
 
 def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
-    steps = Steps(plan, call)
+    steps = Steps(plan, call, config.value_step)
     q, k, v, d_out, errors, dv = map(strided, (steps.q, steps.k, steps.v, steps.d_out, steps.errors, steps.dv))
     steps.prepare(gdn_backward_prepare, steps.spec.heads, q=q, k=k, inverses=steps.inverses, scores=steps.scores)
     steps.launch(

@@ -14,8 +14,6 @@ from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, load_tokens, tile_at, token_pointers
 from fusewright.gdn.chunk.common import L2NORM_EPS
 
-STEP = tl.constexpr(32)  # columns of v
-
 
 class Place(NamedTuple):
     row: Any  # this and the next are the tile's
@@ -35,7 +33,7 @@ def _keys(tensor, place, start, SPEC: tl.constexpr):
 
 @triton.jit
 def _values(tensor, place, start, column, SPEC: tl.constexpr):
-    columns = column + tl.arange(0, STEP)
+    columns = column + tl.arange(0, SPEC.value_step)
     return load_tokens(tensor, place.row + start, place.count - start, place.head, columns, SPEC.value_dim)
 
 
@@ -52,8 +50,8 @@ def _store_dot(place, ROW: tl.constexpr, products):
 @triton.jit
 def _through_state(tensor, state, place, SPEC: tl.constexpr):
     total, columns = tl.zeros([CHUNK, SPEC.key_width], tl.float32), tl.arange(0, SPEC.key_width)[None, :]
-    for column in range(0, SPEC.value_dim, STEP):
-        rows = column + tl.arange(0, STEP)[:, None]
+    for column in range(0, SPEC.value_dim, SPEC.value_step):
+        rows = column + tl.arange(0, SPEC.value_step)[:, None]
         part = tl.load(state + rows * SPEC.key_dim + columns, (rows < SPEC.value_dim) & (columns < SPEC.key_dim), 0.0)
         total = tl.dot(_values(tensor, place, place.start, column, SPEC), part, total)
     return total
@@ -62,7 +60,7 @@ def _through_state(tensor, state, place, SPEC: tl.constexpr):
 @triton.jit
 def _scores(left, right, place, other, SPEC: tl.constexpr):
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for column in range(0, SPEC.value_dim, STEP):
+    for column in range(0, SPEC.value_dim, SPEC.value_step):
         own = _values(left, place, place.start, column, SPEC)
         scores = tl.dot(own, _values(right, place, other, column, SPEC).T, scores)
     return scores
