@@ -81,6 +81,13 @@ def nvidia_configs() -> list[CheckCase]:
     cases = [named(f"config/experts/{name}", layer) for name, layer in layers.items()]
     cases.append(named("config/linear/two-slabs", Product(Format(6), 7, rows=6403, columns=1088, biased=True)))
     cases.append(named("config/linear/128-seats", Product(Format(4, 128), 1060, rows=2101, dtype=FP16, biased=True)))
+    gradients = {
+        "linear/unpacked": Product(Format(3, 32), 4100, rows=200, columns=160, biased=True, backward=True),
+        "linear/unpacked/odd-rows": Product(MXFP4, 4100, rows=139, columns=288, dtype=FP16, backward=True),
+        "indexed_linear/gradient/8-bit": Product(Format(8, 32, FP32), 6000, 40, 427, 416, mapped=True, backward=True),
+        "indexed_linear/gradient/mxfp4": Product(MXFP4, 900, 64, 400, 288, FP16, backward=True),
+    }
+    cases += [named(f"config/{name}", product) for name, product in gradients.items()]
     scales = itertools.cycle((torch.bfloat16, FP16, FP32))
     formats = [*map(Format, BITS, itertools.cycle(GROUP_SIZES[::-1]), scales), MXFP4]
     lengths = itertools.cycle((768, 4096, 1152, 2176, 5120))

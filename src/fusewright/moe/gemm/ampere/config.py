@@ -1,7 +1,7 @@
 """Which kernel and tiling each GEMM gets on NVIDIA GPUs other than sm_90."""
 
 from fusewright.moe.gemm.api import Call
-from fusewright.moe.gemm.nvidia import config
+from fusewright.moe.gemm.nvidia import config, training_config
 from fusewright.moe.gemm.nvidia.config import Config, Tiling
 from fusewright.moe.gemm.problem import Gemm, Routing, describe
 from fusewright.runtime.sizes import ceil_div
@@ -17,6 +17,8 @@ def _multistage_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Target) -
 
 
 def choose_for(routing: Routing, gemms: tuple[Gemm, ...], target: Target) -> Config:
+    if found := training_config.choose_for(routing, gemms, target, max_block_m=64, gradient_rows=512):
+        return found
     return config.choose_for(routing, gemms, target, _multistage_tiling, max_block_m=64, block_rows=64)
 
 

@@ -1,7 +1,7 @@
 """Which kernel and tiling each GEMM gets on sm_90."""
 
 from fusewright.moe.gemm.api import Call
-from fusewright.moe.gemm.nvidia import config
+from fusewright.moe.gemm.nvidia import config, training_config
 from fusewright.moe.gemm.nvidia.config import Config, Tiling, tile_bytes
 from fusewright.moe.gemm.problem import Gemm, Routing, describe
 from fusewright.runtime.sizes import ceil_div
@@ -17,6 +17,8 @@ def _warp_specialized_tiling(gemm: Gemm, block_m: int, m_tiles: int, target: Tar
 
 
 def choose_for(routing: Routing, gemms: tuple[Gemm, ...], target: Target) -> Config:
+    if found := training_config.choose_for(routing, gemms, target, max_block_m=128, gradient_rows=128):
+        return found
     return config.choose_for(routing, gemms, target, _warp_specialized_tiling, max_block_m=128, block_rows=128)
 
 

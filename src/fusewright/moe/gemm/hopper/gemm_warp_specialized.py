@@ -16,10 +16,11 @@ from fusewright.device import hopper
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import cp_async
 from fusewright.moe.gemm.nvidia.entry import epilogue, find_work, input_rows, pairs_of_work, step_count
-from fusewright.moe.gemm.nvidia.upcast import dequantize
+from fusewright.moe.gemm.nvidia.upcast import dequantize_half
 from fusewright.moe.gemm.nvidia.weight_tiles import allocate_weights, fetch_weights, load_tiles
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+BY_TILES = gl.constexpr(gl.DotOperandLayout(0, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]), 2))
 
 
 @gluon.jit
@@ -45,18 +46,6 @@ def producer(call, n_tiles, inputs, pipeline, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _dequantize(tile, HALF: gl.constexpr, GROUPS: gl.constexpr, DTYPE: gl.constexpr):
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, hopper.wgmma_layout(16), 2)
-    words, factors = tile
-    if GROUPS < 4:
-        return dequantize(words[HALF], factors, HALF * GROUPS // 2, 0, 1, OPERAND, DTYPE)
-    else:
-        left = dequantize(words[HALF], factors, 2 * HALF, 0, 2, OPERAND, DTYPE)
-        right = dequantize(words[HALF], factors, 2 * HALF + 1, 1, 2, OPERAND, DTYPE)
-        return gl.join(left, right).permute((0, 2, 1)).reshape([64, 64])
-
-
-@gluon.jit
 def _multiply_step(sums, n_tiles, inputs, slot, INDEX: gl.constexpr, SPEC: gl.constexpr):
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     tiles, finished = (), ()
@@ -65,7 +54,7 @@ def _multiply_step(sums, n_tiles, inputs, slot, INDEX: gl.constexpr, SPEC: gl.co
     for n_tile in gl.static_range(len(n_tiles)):
         pending = sums[n_tile]
         for half in gl.static_range(2):
-            weights = _dequantize(tiles[n_tile], half, SPEC.groups[n_tile], inputs[0].dtype)
+            weights = dequantize_half(tiles[n_tile], half, SPEC.groups[n_tile], BY_TILES, inputs[0].dtype)
             weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
             rows = inputs[half].index(slot).slice(0, sums[0].shape[1], dim=0)
             pending = warpgroup_mma(weights, rows.permute((1, 0)), pending, is_async=True)

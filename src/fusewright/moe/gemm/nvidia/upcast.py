@@ -206,3 +206,15 @@ def dequantize(
     offset, scale = _by_row(offset * -UNIT, codes), _by_row(scale, codes)
     operands = [codes, gl.full_like(codes, UNIT), offset, scale, _by_row(bias, codes)]
     return gl.inline_asm_elementwise(asm, "=r,r,r,r,r,r", operands, codes.dtype, True, 2)
+
+
+@gluon.jit
+def dequantize_half(tile, HALF: gl.constexpr, GROUPS: gl.constexpr, OPERAND: gl.constexpr, DTYPE: gl.constexpr):
+    """[64, 64]: one half of a step of four warps' tiles, from their words and factors."""
+    words, factors = tile
+    if GROUPS < 4:
+        return dequantize(words[HALF], factors, HALF * GROUPS // 2, 0, 1, OPERAND, DTYPE)
+    else:
+        left = dequantize(words[HALF], factors, 2 * HALF, 0, 2, OPERAND, DTYPE)
+        right = dequantize(words[HALF], factors, 2 * HALF + 1, 1, 2, OPERAND, DTYPE)
+        return gl.join(left, right).permute((0, 2, 1)).reshape([64, 64])
