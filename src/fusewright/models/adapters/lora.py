@@ -14,6 +14,14 @@ from fusewright.models.adapters.product import adapted_linear
 MERGED_BITS = 8  # an adapter changes a weight by much less than a step of 4 bits, so rounding to those would undo it
 
 
+def _packed(dense: Tensor, group_size: int, dtype: torch.dtype) -> moe.PackedWeight:
+    """With seeded dither. The old values lie on the new grid, so plain rounding would take small changes back."""
+    groups = dense.unflatten(1, (-1, group_size))
+    step = (groups.amax(2, keepdim=True) - groups.amin(2, keepdim=True)) / (2**MERGED_BITS - 1)
+    noise = torch.empty_like(groups).uniform_(-0.5, 0.5, generator=torch.Generator(dense.device).manual_seed(0))
+    return moe.PackedWeight.quantize(noise.mul_(step).add_(groups).flatten(1).to(dtype), MERGED_BITS, group_size)
+
+
 def _is_bare(module: nn.Module, *kinds: type) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return type(module) in kinds and not any(hooks) and "forward" not in vars(module)
@@ -23,6 +31,7 @@ class _PassesForLinear(nn.Linear):
     """In a model with experts, PEFT gives a further adapter only to those MLPs whose layers are still `nn.Linear`."""
 
     _is_hf_initialized = True  # as in `moe.Linear`
+    extra_repr = nn.Module.extra_repr
 
     def __init__(self) -> None:
         nn.Module.__init__(self)
@@ -74,7 +83,7 @@ class Linear(lora.Linear, _PassesForLinear):
         self.base_layer, merged = dense, list(self.merged_adapters)
         try:
             super().merge(safe_merge, names)
-            packed = moe.PackedWeight.quantize(dense.weight.to(old.dtype), MERGED_BITS, old.packed.group_size)
+            packed = _packed(dense.weight, old.packed.group_size, old.dtype)
         except BaseException:
             self.base_layer, self.merged_adapters = old, merged
             raise

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from fusewright.models.adapters import norms
 from fusewright.models.layers import SparseBlock
 
 
@@ -20,6 +21,7 @@ def _inject(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **optio
     from fusewright.models.adapters import configs
 
     configs.prepare(tuner.peft_config[adapter_name], model)
+    norms.fuse(model)
     return type(tuner).inject_adapter(tuner, model, adapter_name, *args, **options)
 
 
