@@ -70,6 +70,8 @@ ROWS = [
     Row("A model's decode step in vLLM, 4 bits", "vllm", "vLLM", "/step/"),
     Row("A model's prefill in vLLM, 4 bits", "vllm", "vLLM", "/prefill/"),
     Row("A Llama's training step, patched", "packed_training", "flex_attention"),
+    Row("A QLoRA step of Llama-3.1-8B", "qlora", "bitsandbytes, FlexAttention"),
+    Row("A QLoRA step of Llama-3.1-8B", "qlora", "bitsandbytes, our attention and norms"),
     Row("A protein trunk, patched", "protein_trunk", "stock"),
 ]
 HEADLINES = [
@@ -109,6 +111,9 @@ def _comparisons(folder: Path) -> Iterator[tuple[str, str, str, float]]:
     training = read(folder, "packed_training")
     for case in training["cases"]:
         yield "packed_training", training["against"], f"{len(case['lengths'])}-documents", case["speedup"]
+    sides = read(folder, "qlora")["sides"] if speed_tables.exists(folder, "qlora") else {}
+    for peer in sides.keys() - {"fusewright"}:
+        yield "qlora", peer, "packed", sides[peer]["milliseconds"] / sides["fusewright"]["milliseconds"]
     for case in read(folder, "protein_trunk")["cases"]:
         yield "protein_trunk", "stock", f"{case['trunk']}/{case['length']}", case["speedup"]
 
@@ -176,6 +181,9 @@ PAGES: dict[str, dict[str, Callable[[Path], str]]] = {
         "generation": speed_tables.generation,
         "patched models": speed_tables.patched_models,
         "patched paths": speed_tables.patched_paths,
+        "qlora": speed_tables.qlora,
+        "qlora finetune": speed_tables.qlora_finetune,
+        "packed gradients": functools.partial(speed_tables.own_tables, "packed_gradients"),
         "sources": speed_tables.sources,
     },
 }

@@ -30,14 +30,17 @@ BENCH_FILES = {
 }
 POSED = {"_sm86": "sm_86", "_sm80": "sm_80"}  # a file whose name ends so is of that GPU's instructions on a later one
 # Files that hold their own tables: {"tables": [{"title": ..., "rows": [{column: value}]}]}.
-TABLE_FILES = "marlin", "cpu", "models", "prefill", "serving"
+TABLE_FILES = "marlin", "cpu", "models", "prefill", "serving", "packed_gradients"
 # The script that writes each file that is not a family's. vllm.json is gathered from runs of serving.py.
 SCRIPTS = "host_time", "first_call", "scaling", "generation", "packed_training", "protein_trunk", "patched_paths"
+QLORA_STEPS = {"qlora": "Llama-3.1-8B", "qlora_moe": "Qwen3-30B-A3B"}  # the files of qlora.py
 SOURCES = (
     *FAMILIES,
     "attention_decode",
     *(file + ending for ending in POSED for file in (*BENCH_FILES, "generation")),
     *SCRIPTS,
+    *QLORA_STEPS,
+    "qlora_finetune",
     "vllm",
     *TABLE_FILES,
 )
@@ -329,6 +332,28 @@ def patched_models(folder: Path) -> str:
         errors = " and ".join(f"{side['error']:.2g}" for side in sides if "error" in side)
         rows.append([name, *(number(side["milliseconds"]) for side in sides), ratio(case["speedup"]), errors])
     return table(["Case", "Stock, ms", "Patched, ms", "Speed-up", "Their errors against stock fp32"], rows)
+
+
+def qlora(folder: Path) -> str:
+    rows = []
+    for file, model in QLORA_STEPS.items():
+        if exists(folder, file):
+            document = read(folder, file)
+            ours = document["sides"]["fusewright"]["milliseconds"]
+            for name, side in document["sides"].items():
+                times = number(side["milliseconds"]), "" if name == "fusewright" else ratio(side["milliseconds"] / ours)
+                rows.append([model, name, f"{sum(document['lengths']):,}", *times, number(side["peak_bytes"] / 2**30)])
+    return table(["Model", "With", "Tokens", "ms", "Our speed-up", "Peak GiB"], rows, 2) if rows else NOT_RECORDED
+
+
+def qlora_finetune(folder: Path) -> str:
+    if not exists(folder, "qlora_finetune"):
+        return NOT_RECORDED
+    document = read(folder, "qlora_finetune")
+    steps, gap = len(document["losses"]["packed"]), document["largest_gap"]
+    rows = [[name.capitalize(), f"{loss:.3f}"] for name, loss in document["held_out_losses"].items()]
+    summary = f"In each of {steps} steps, the two training losses were within {gap:.2%} of each other."
+    return f"{summary}\n\n{table(['Model', 'Loss on held-out text'], rows)}"
 
 
 def _path(case: dict[str, Any]) -> str:
