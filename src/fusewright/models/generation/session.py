@@ -133,7 +133,7 @@ class Kept:
         self._texts = [torch.empty(0, dtype=torch.int64, device="cpu")] * room.requests
         self._asked, self._written = [0] * room.requests, [0] * room.requests
         # Layers may keep what they made from any weight but the experts'. Those matter only to the cache's contents.
-        tables = {child for each in modules if type(each) is moe.Experts for child in each._modules.values()}
+        tables = {child for each in modules if type(each) is moe.Experts for child in each.children()}
         use_kernel, on_freed = room.has_kernels and room.device.type == "cuda", partial(_release, weakref.ref(self))
         large = [each for each in fingerprint.tensors_of(tables) if each is not None]
         places = {each.untyped_storage().data_ptr() for each in large}  # a shared expert may lie in its table's
