@@ -128,3 +128,22 @@ def test_loading_any_weights_of_the_same_format_keeps_a_graphs_memory(layer, mak
     block.load_state_dict(moe.Experts(*layer.matrices).state_dict())
     assert places == [buffer.data_ptr() for buffer in block.buffers()]
     assert torch.equal(block.down_proj.packed.dequantize(), layer.matrices[2].dequantize())
+
+
+def test_the_weight_attribute_is_dequantised_and_read_only(device):
+    packed = moe.PackedWeight.quantize(torch.randn(40, 64, device=device))
+    layer, dense = moe.Linear(packed).half(), packed.dequantize(torch.float16)
+    assert isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.float16 and not list(layer.parameters())
+    for rows in slice(None), slice(3, 99, 2), slice(9, 2), slice(-7, None), 5:
+        assert torch.equal(layer.weight[rows], dense[rows])
+    assert torch.equal(layer.weight[4:][::3].T + 0, dense[4:][::3].T)
+    for write in (
+        lambda: layer.weight.data.add_(1),
+        lambda: layer.weight[:4].zero_(),
+        lambda: layer.weight.__setitem__(0, 1),
+        lambda: torch.neg(dense, out=layer.weight),
+        lambda: setattr(layer.weight, "data", dense),
+        lambda: setattr(layer, "weight", torch.nn.Parameter(dense)),
+    ):
+        with pytest.raises(TypeError, match="cannot be changed in place"):
+            write()

@@ -73,7 +73,17 @@ class LazyTensor(Tensor):
         return self._values().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._values()
+        return self._values().clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+class KeptTensor(LazyTensor):
+    """One whose `rows` are views of values that are kept once computed. safetensors can then read their memory."""
+
+    def data_ptr(self) -> int:
+        return self._values().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._values().untyped_storage()

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusewright.moe.embedding.api import default_dtype, embedding
 from fusewright.moe.gemm import api, reference
-from fusewright.moe.lazy import READ_ONLY, LazyTensor
+from fusewright.moe.lazy import READ_ONLY, KeptTensor, LazyTensor
 from fusewright.moe.weight import PackedWeight, check_mlp_weights, check_weight
 from fusewright.runtime import checks
 
@@ -30,13 +30,14 @@ def lazy_state(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _lazy_mlx(packed: PackedWeight) -> list[Tensor | None]:
+    converted: Any = cache(packed.to_mlx)
+
     def rows(part: int, some: range) -> Tensor:
-        tensors: Any = packed.to_mlx()
-        return tensors[part][some.start : some.stop : some.step]
+        return converted()[part][some.start : some.stop : some.step]
 
     hollow = PackedWeight(packed.codes.to("meta"), packed.factors.to("meta"), packed.shape).to_mlx()
     return [
-        None if like is None else LazyTensor(like.shape, like.dtype, packed.device, partial(rows, part))
+        None if like is None else KeptTensor(like.shape, like.dtype, packed.device, partial(rows, part))
         for part, like in enumerate(hollow)
     ]
 

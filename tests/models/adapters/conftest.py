@@ -11,7 +11,7 @@ from fusewright import models
 
 @pytest.fixture(scope="session")
 def peft():
-    return pytest.importorskip("peft")
+    return pytest.importorskip("peft", "0.22")
 
 
 @pytest.fixture(scope="session")

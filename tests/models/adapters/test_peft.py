@@ -38,9 +38,9 @@ def logits(model):
         return model(input_ids=IDS.to(model.device)).logits
 
 
-def gradients(model):
+def gradients(model, ids=IDS):
     torch.manual_seed(1)
-    model.train()(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+    model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
 
 
@@ -118,6 +118,17 @@ def test_saving_an_adapter_converts_no_layer(peft, load, tmp_path, monkeypatch):
     assert torch.equal(state[f"base_model.model.{name}"], load("qwen3_moe").state_dict()[name])
 
 
+def test_accelerate_saves_and_restores_the_whole_state(peft, load, tmp_path):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    expected = logits(model := accelerator.prepare(adapted(peft, load(), **ALL)))
+    accelerator.save_state(tmp_path)
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    layer.lora_B.default.weight.data.zero_()
+    layer.base_layer.codes.zero_()
+    accelerator.load_state(tmp_path)
+    assert torch.equal(logits(model), expected)
+
+
 @pytest.mark.parametrize("model_type, settings", [("llama", dict(use_dora=True)), ("qwen2", {})], ids=["dora", "tied"])
 def test_merging_gives_a_packed_checkpoint(peft, load, tmp_path, model_type, settings):
     model = adapted(peft, load(model_type, tie_word_embeddings=not settings), **ALL, **settings)
@@ -134,6 +145,15 @@ def test_merging_gives_a_packed_checkpoint(peft, load, tmp_path, model_type, set
     assert torch.equal(logits(again), logits(merged)) and again.config.tie_word_embeddings == (not settings)
     assert again.model.layers[0].mlp.up_proj.packed.bits == 8 and again.lm_head.packed.bits == 4
     assert gap(logits(again), expected) < gap(base, expected) / 5
+
+
+def test_merging_keeps_changes_below_a_step_of_8_bits(peft, load):
+    layer = adapted(peft, load()).base_model.model.model.layers[0].self_attn.q_proj
+    layer.scale_layer(1 / 16)
+    before, change = layer.base_layer.packed.dequantize(), layer.get_delta_weight("default").detach()
+    layer.merge()
+    kept = ((layer.base_layer.packed.dequantize() - before) * change).sum() / change.square().sum()
+    assert change.std() < before.std() / 250 and kept == pytest.approx(1, abs=0.15)
 
 
 def test_a_broken_adapter_is_not_merged(peft, load):
@@ -220,6 +240,16 @@ def test_num_parameters_counts_packed_weights(peft, load, model_type):
     assert packed.num_parameters(exclude_embeddings=True) == stock.num_parameters(exclude_embeddings=True)
     trainable = (model := adapted(peft, packed, **ALL)).get_nb_trainable_parameters()[0]
     assert model.num_parameters(only_trainable=True) == trainable == model.num_parameters() - stock.num_parameters()
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_matches_the_cpu(peft, load):
+    """With enough tokens for cuBLAS, and with the fused norms."""
+    ids = torch.randint(3, VOCABULARY, (32, 128), generator=torch.Generator().manual_seed(0))
+    exact, model = adapted(peft, load(), **ALL), adapted(peft, load(dtype=torch.bfloat16, device="cuda"), **ALL)
+    model.load_state_dict({name: each for name, each in exact.state_dict().items() if "lora_" in name}, strict=False)
+    found, expected = gradients(model, ids.cuda()), gradients(exact, ids)
+    assert gap(*(torch.cat([each.flatten().cpu() for each in both.values()]) for both in (found, expected))) < 5e-2
 
 
 def test_copies_keep_their_adapter(peft, load):

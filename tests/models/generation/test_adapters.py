@@ -10,7 +10,7 @@ from fusewright.models.generation.decoders import make_decoder
 
 @pytest.fixture
 def adapted(tiny):
-    peft = pytest.importorskip("peft")
+    peft = pytest.importorskip("peft", "0.22")
 
     def make(name, target_modules="all-linear", **settings):
         torch.manual_seed(0)

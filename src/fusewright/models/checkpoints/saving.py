@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright import moe
 from fusewright.models import layers, sharding
 from fusewright.models.adapters import wrapping
 from fusewright.models.adapters.parts import FROZEN_EXPERTS
@@ -59,7 +60,8 @@ class SavedAsMlx:
     @property
     def dtype(self: Any) -> torch.dtype:
         """That of the activations. transformers would take the first parameter's, which may be an adapter's."""
-        return self.get_input_embeddings().weight.dtype
+        embedding = self.get_input_embeddings()
+        return embedding.dtype if isinstance(embedding, moe.Embedding) else embedding.weight.dtype
 
     def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As transformers counts them, with the packed weights and their biases."""
