@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from support.checkpoints import stock_model, tiny_settings
+from torch.nn import functional
 
 import fusewright
 from fusewright import models
@@ -83,6 +85,22 @@ def test_documents_are_kept_apart_in_one_call(pair, name, given):
         found = patched(TOKENS, **BOUNDARIES[given]).logits
     with ours(None):
         assert_same_training(stock, patched, apart(stock), found, EXACT)
+
+
+def test_documents_between_padding(pair):
+    stock, patched = pair("qwen3_next")
+    tokens, positions, mask = (functional.pad(each, (3, 2)) for each in (TOKENS, POSITIONS, torch.ones_like(TOKENS)))
+    with ours(1):
+        found = patched(tokens, attention_mask=mask, position_ids=positions).logits
+    assert gap(found[:, 3:-2], apart(stock)) <= EXACT
+
+
+def test_documents_in_the_multimodal_model():
+    stock = stock_model(tiny_settings("qwen3_5"), torch.float32)
+    expected = apart(stock)
+    models.patch(stock)
+    with ours(1):
+        assert gap(stock(TOKENS, position_ids=POSITIONS.expand(2, -1)).logits, expected) <= EXACT
 
 
 def test_under_checkpointing(pair):

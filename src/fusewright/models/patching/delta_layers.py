@@ -13,6 +13,7 @@ from fusewright.models.patching.kind import Site
 from fusewright.runtime import backends, checks
 
 ARGUMENTS = "hidden_states", "cache", "attention_mask"
+PARTS = "_fusewright_parts"  # on a layer: the classes that its convolution and its norm had when it was patched
 
 
 def matches(module: nn.Module) -> bool:
@@ -30,7 +31,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 def serves(layer: Any, hidden: Tensor) -> bool:
     device, forced = hidden.device, backends.forced()
-    if (type(layer.conv1d), type(layer.norm)) != layer._fusewright_parts or hidden.numel() == 0:
+    if (type(layer.conv1d), type(layer.norm)) != vars(layer).get(PARTS) or hidden.numel() == 0:
         return False
     if _is_hooked(layer.conv1d) or _is_hooked(layer.norm) or not (forced or devices.has_kernels(device)):
         return False
@@ -91,6 +92,6 @@ def forward(layer: Any, stock: Callable[..., Any], *arguments: Any, **named: Any
 
 def apply(site: Site) -> None:
     layer: Any = site.module
-    edits.assign(layer, "_fusewright_parts", (type(layer.conv1d), type(layer.norm)))
+    edits.assign(layer, PARTS, (type(layer.conv1d), type(layer.norm)))
     edits.assign(layer, mixers.TAKES_DOCUMENTS, serves)
     edits.wrap(layer, "forward", forward)
