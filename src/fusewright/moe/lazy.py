@@ -75,7 +75,7 @@ class LazyTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._values().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 

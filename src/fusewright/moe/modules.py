@@ -177,7 +177,7 @@ class _Matrix(_Packed):
         super().__setstate__({"dtype": default_dtype(state["packed"]), **state})
 
 
-class Linear(_Matrix, nn.Linear):
+class Linear(_Matrix, nn.Linear):  # type: ignore[override]
     """`moe.linear` with a weight [N, K] and a frozen bias [N]. MLX calls it QuantizedLinear.
 
     `dtype` is that of `weight`, and follows casts. The output's is that of x.
@@ -193,7 +193,7 @@ class Linear(_Matrix, nn.Linear):
         return api.linear(x, self.packed, self._quick_bias())
 
 
-class Embedding(_Matrix, nn.Embedding):
+class Embedding(_Matrix, nn.Embedding):  # type: ignore[override]
     """`moe.embedding` with a weight [N, K]. Its output's dtype follows casts. MLX calls it QuantizedEmbedding."""
 
     padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False

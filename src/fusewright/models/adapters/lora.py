@@ -41,6 +41,12 @@ class Linear(lora.Linear, _PassesForLinear):
     """One active adapter of plain LoRA takes `adapted_linear`. Anything else, such as DoRA, takes PEFT's forward."""
 
     base_layer: Any
+    lora_A: nn.ModuleDict
+    lora_variant: dict[str, Any]
+    scaling: dict[str, float]
+    active_adapters: list[str]
+    merged_adapters: list[str]
+    merged: bool
 
     def settings(self) -> tuple[Any, ...]:
         """Those that PEFT changes in place."""
@@ -65,7 +71,7 @@ class Linear(lora.Linear, _PassesForLinear):
                 return LowRank(a.weight, b.weight, self.scaling[name], modules["lora_dropout"][name])
         return None
 
-    def forward(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    def forward(self, x: Tensor, *args: Any, **options: Any) -> Tensor:  # type: ignore[override]
         if args or options or (parts := self.low_rank()) is None:
             return super().forward(x, *args, **options)
         (a, b, scale, dropout), base = parts, self.base_layer
@@ -77,7 +83,8 @@ class Linear(lora.Linear, _PassesForLinear):
         """PEFT merges into a dense copy, which is then packed. The old layer is kept for `unmerge`."""
         if not (names := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]):
             return
-        old, dense = self.base_layer, nn.Linear(self.in_features, self.out_features, device="meta")
+        old = self.base_layer
+        dense: Any = nn.Linear(self.in_features, self.out_features, device="meta")
         dense.weight = nn.Parameter(old.packed.dequantize())
         dense.bias = None if old.bias is None else nn.Parameter(old.bias.to(torch.float32, copy=True))
         self.base_layer, merged = dense, list(self.merged_adapters)
@@ -89,12 +96,12 @@ class Linear(lora.Linear, _PassesForLinear):
             raise
         self.base_layer = moe.Linear(packed, None if old.bias is None else dense.bias.to(old.bias.dtype), old.dtype)
         self.base_layer.train(old.training)
-        vars(self).setdefault("_unmerged", old)  # as a child, it would be in the state dict
+        self.__dict__.setdefault("_unmerged", old)  # as a child, it would be in the state dict
 
     def unmerge(self) -> None:
         """Gives back exactly the weights from before the first merge."""
         if not self.merged:
             return super().unmerge()
         merged = self.base_layer
-        self.base_layer = vars(self).pop("_unmerged").to(merged.codes.device, merged.dtype)
+        self.base_layer = self.__dict__.pop("_unmerged").to(merged.codes.device, merged.dtype)
         self.merged_adapters.clear()
