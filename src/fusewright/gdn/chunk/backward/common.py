@@ -44,7 +44,6 @@ class Spec(NamedTuple):
     key_dim: int
     value_dim: int
     key_width: int  # the power of two that holds key_dim
-    value_step: int  # the columns of v that the portable kernel for dq and dk takes at a time
     sign: float  # of the scale
     l2norm: bool
     pdl: bool

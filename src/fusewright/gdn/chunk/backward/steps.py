@@ -35,11 +35,11 @@ def _sum_parameters(sums: Tensor, *gradients: Tensor) -> None:
 class Steps:
     """`prepare` comes first, then a backend's scans and its kernel for dq and dk, and then `finish`."""
 
-    def __init__(self, plan: Plan, call: ChunkBackward, value_step: int = 0) -> None:
+    def __init__(self, plan: Plan, call: ChunkBackward) -> None:
         self.plan, self.call = plan, call
         (_, self.tokens, key_heads, key_dim), (heads, value_dim) = call.q.shape, call.v.shape[2:]
         sign, self.pdl = -1.0 if call.scale < 0 else 1.0, plan.target.has_pdl
-        sizes = key_heads, heads, key_dim, value_dim, padded(key_dim, 16), value_step
+        sizes = key_heads, heads, key_dim, value_dim, padded(key_dim, 16)
         self.spec = common.Spec(*sizes, sign, call.l2norm, self.pdl)
         self.sequences, self.gradients = sequences_of(call), dict(zip(differentiable(call), plan.outputs, strict=True))
         self.slots = slots = chunk_slots(call, TILE) if self.sequences and self.tokens else 0

@@ -11,13 +11,12 @@ class Config(NamedTuple):
     scan_rows: int  # of a state, in one program
     scan_warps: int
     scan_stages: int
-    qk_warps: int
+    qk_registers: int | None
     qk_stages: int
-    value_step: int
 
 
 def choose(call: ChunkBackward, target: Target) -> Config:
     is_wide = call.q.shape[3] > 128
     rows = min(padded(call.v.shape[3], 16), 32 if is_wide else 64)
     stages = 2 if not is_wide and target.shared_bytes >= 160_000 else 1
-    return Config(rows, 8 if is_wide else 4, stages, 8 if is_wide else 4, 2, 32 if is_wide else 64)
+    return Config(rows, 8 if is_wide else 4, stages, None, 2)

@@ -11,7 +11,7 @@ from fusewright.runtime.sizes import ceil_div
 
 
 def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
-    steps = Steps(plan, call, config.value_step)
+    steps = Steps(plan, call)
     q, k, v, d_out, errors, dv = map(strided, (steps.q, steps.k, steps.v, steps.d_out, steps.errors, steps.dv))
     steps.prepare(gdn_backward_prepare, steps.spec.heads, q=q, k=k, inverses=steps.inverses, scores=steps.scores)
     steps.launch(
@@ -36,7 +36,7 @@ def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps.launch(
         gdn_backward_qk,
         (4 * steps.slots * steps.spec.key_heads,),
-        num_warps=config.qk_warps,
+        maxnreg=config.qk_registers,
         num_stages=config.qk_stages,
         tensors=(q, k, errors, dv, d_out),
         states=steps.states,

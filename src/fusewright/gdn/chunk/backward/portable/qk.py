@@ -14,11 +14,14 @@ from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, load_tokens, tile_at, token_pointers
 from fusewright.gdn.chunk.common import L2NORM_EPS
 
+STEP = tl.constexpr(64)  # columns of k or v at a time. Whole keys would not fit the registers
+
 
 class Place(NamedTuple):
     row: Any  # this and the next are the tile's
     count: Any
     start: Any  # of the program's chunk, in the tile
+    column: Any  # the first of the keys'
     key_head: Any
     head: Any
     levels: Any
@@ -27,13 +30,13 @@ class Place(NamedTuple):
 
 @triton.jit
 def _keys(tensor, place, start, SPEC: tl.constexpr):
-    columns = tl.arange(0, SPEC.key_width)
+    columns = place.column + tl.arange(0, STEP)
     return load_tokens(tensor, place.row + start, place.count - start, place.key_head, columns, SPEC.key_dim)
 
 
 @triton.jit
 def _values(tensor, place, start, column, SPEC: tl.constexpr):
-    columns = column + tl.arange(0, SPEC.value_step)
+    columns = column + tl.arange(0, STEP)
     return load_tokens(tensor, place.row + start, place.count - start, place.head, columns, SPEC.value_dim)
 
 
@@ -43,15 +46,18 @@ def _level(place, ROW: tl.constexpr, start):
 
 
 @triton.jit
-def _store_dot(place, ROW: tl.constexpr, products):
-    tl.store(place.dots + ROW * TILE + place.start + tl.arange(0, CHUNK), tl.sum(products, 1))
+def _add_dot(place, ROW: tl.constexpr, products):
+    pointers = place.dots + ROW * TILE + place.start + tl.arange(0, CHUNK)
+    sums = tl.load(pointers, place.column > 0, 0.0) + tl.sum(products, 1)
+    tl.debug_barrier()  # several threads load each sum, and one stores it
+    tl.store(pointers, sums)
 
 
 @triton.jit
 def _through_state(tensor, state, place, SPEC: tl.constexpr):
-    total, columns = tl.zeros([CHUNK, SPEC.key_width], tl.float32), tl.arange(0, SPEC.key_width)[None, :]
-    for column in range(0, SPEC.value_dim, SPEC.value_step):
-        rows = column + tl.arange(0, SPEC.value_step)[:, None]
+    total, columns = tl.zeros([CHUNK, STEP], tl.float32), place.column + tl.arange(0, STEP)[None, :]
+    for column in range(0, SPEC.value_dim, STEP):
+        rows = column + tl.arange(0, STEP)[:, None]
         part = tl.load(state + rows * SPEC.key_dim + columns, (rows < SPEC.value_dim) & (columns < SPEC.key_dim), 0.0)
         total = tl.dot(_values(tensor, place, place.start, column, SPEC), part, total)
     return total
@@ -60,7 +66,7 @@ def _through_state(tensor, state, place, SPEC: tl.constexpr):
 @triton.jit
 def _scores(left, right, place, other, SPEC: tl.constexpr):
     scores = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for column in range(0, SPEC.value_dim, SPEC.value_step):
+    for column in range(0, SPEC.value_dim, STEP):
         own = _values(left, place, place.start, column, SPEC)
         scores = tl.dot(own, _values(right, place, other, column, SPEC).T, scores)
     return scores
@@ -85,8 +91,8 @@ def _reads(upstream, errors, k, state, place, KEYS: tl.constexpr, SPEC: tl.const
         scores = _scores(upstream, errors, place, other, SPEC)
         ahead = (place.start + tl.arange(0, CHUNK))[:, None] - (other + tl.arange(0, CHUNK))[None, :]
         if KEYS:
-            if other == place.start:
-                _store_dot(place, common.ERROR_DOT, tl.where(ahead == 0, scores, 0.0))
+            if (other == place.start) & (place.column == 0):
+                _add_dot(place, common.ERROR_DOT, tl.where(ahead == 0, scores, 0.0))
         scores *= tl.exp2(levels - _level(place, common.WRITE_LEVEL, other)[None, :])
         scores *= _level(place, common.POWER, other)[None, :] * SIGN
         scores = tl.where(ahead >= (1 if KEYS else 0), scores, 0.0)
@@ -120,36 +126,58 @@ def _store_state_dot(state, d_state, place, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _gradient(tensors, arrays, target, slot, place, KEYS: tl.constexpr, SPEC: tl.constexpr):
+def _gradient(tensors, arrays, slot, place, KEYS: tl.constexpr, SPEC: tl.constexpr):
+    """Of the place's columns."""
     q, k, errors, dv, d_out = tensors
     states, d_states, last_levels = arrays
     GROUP: tl.constexpr = SPEC.heads // SPEC.key_heads
-    vectors, total = k if KEYS else q, tl.zeros([CHUNK, SPEC.key_width], tl.float32)
+    vectors, total = k if KEYS else q, tl.zeros([CHUNK, STEP], tl.float32)
     for member in range(GROUP):
         head = place.key_head * GROUP + member
         entry = slot.to(tl.int64) * SPEC.heads + head
         levels, dots = place.levels + entry * 4 * TILE, place.dots + entry * common.DOTS * TILE
-        own = Place(place.row, place.count, place.start, place.key_head, head, levels, dots)
+        own = Place(place.row, place.count, place.start, place.column, place.key_head, head, levels, dots)
         offset = entry * SPEC.value_dim * SPEC.key_dim
         part = _reads(dv if KEYS else d_out, errors, k, states + offset, own, KEYS, SPEC)
-        _store_dot(own, common.READ_DOT if KEYS else common.QUERY_DOT, part * _keys(vectors, own, own.start, SPEC))
+        _add_dot(own, common.READ_DOT if KEYS else common.QUERY_DOT, part * _keys(vectors, own, own.start, SPEC))
         total += part
         if KEYS:
             part = _through_state(errors, d_states + offset, own, SPEC)
             part *= tl.exp2(tl.load(last_levels + entry) - _level(own, common.WRITE_LEVEL, own.start))[:, None]
-            _store_dot(own, common.LATER_DOT, part * _keys(k, own, own.start, SPEC))
+            _add_dot(own, common.LATER_DOT, part * _keys(k, own, own.start, SPEC))
             part = _add_writes(part, errors, d_out, q, own, False, SPEC)
             part = _add_writes(part, errors, dv, k, own, True, SPEC)
-            _store_dot(own, common.WRITE_DOT, part * _keys(k, own, own.start, SPEC))
+            _add_dot(own, common.WRITE_DOT, part * _keys(k, own, own.start, SPEC))
             total += part * _level(own, common.POWER, own.start)[:, None]
-        elif own.start == 0:
+        elif (own.start == 0) & (own.column == 0):
             _store_state_dot(states + offset, d_states + offset, own, SPEC)
-    if SPEC.l2norm:  # it takes away the part of the gradient that lies along the vector
-        wide = _keys(vectors, place, place.start, SPEC).to(tl.float32)
-        total -= wide * (tl.sum(wide * total, 1) / (tl.sum(wide * wide, 1) + L2NORM_EPS))[:, None]
-    columns = tl.arange(0, SPEC.key_width)[None, :]
-    inside = (place.start + tl.arange(0, CHUNK) < place.count)[:, None] & (columns < SPEC.key_dim)
-    tl.store(token_pointers(target, place.row + place.start, place.key_head)[:, None] + columns, total, inside)
+    return total
+
+
+@triton.jit
+def _store(target, values, place, columns, SPEC: tl.constexpr):
+    inside = (place.start + tl.arange(0, CHUNK) < place.count)[:, None] & (columns < SPEC.key_dim)[None, :]
+    tl.store(token_pointers(target, place.row + place.start, place.key_head)[:, None] + columns, values, inside)
+
+
+@triton.jit
+def _chunk(tensors, arrays, target, slot, place, KEYS: tl.constexpr, SPEC: tl.constexpr):
+    """An l2norm takes away the part of the gradient that lies along the vector, which needs all its columns."""
+    vectors, along, squares = tensors[1 if KEYS else 0], tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    for column in range(0, SPEC.key_dim, STEP):
+        own = Place(place.row, place.count, place.start, column, place.key_head, place.head, place.levels, place.dots)
+        gradient = _gradient(tensors, arrays, slot, own, KEYS, SPEC)
+        _store(target, gradient, own, column + tl.arange(0, STEP), SPEC)
+        if SPEC.l2norm:
+            wide = _keys(vectors, own, own.start, SPEC).to(tl.float32)
+            along, squares = along + tl.sum(wide * gradient, 1), squares + tl.sum(wide * wide, 1)
+        tl.debug_barrier()  # other threads read what these have stored
+    if SPEC.l2norm:
+        for column in range(0, SPEC.key_dim, STEP):
+            row, count, columns = place.row + place.start, place.count - place.start, column + tl.arange(0, STEP)
+            stored = load_tokens(target, row, count, place.key_head, columns, SPEC.key_dim)
+            wide = load_tokens(vectors, row, count, place.key_head, columns, SPEC.key_dim).to(tl.float32)
+            _store(target, stored - wide * (along / (squares + L2NORM_EPS))[:, None], place, columns, SPEC)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -160,9 +188,9 @@ def gdn_backward_qk(tensors, states, d_states, levels, last_levels, dq, dk, dots
     item, start = tl.program_id(0) // 4, tl.program_id(0) % 2 * CHUNK
     slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
     row, count = tile_at(table, slot, tokens)
-    place = Place(row, count, start, key_head, key_head, levels, dots)
+    place = Place(row, count, start, start * 0, key_head, key_head, levels, dots)
     if start < count:
         if tl.program_id(0) % 4 < 2:
-            _gradient(tensors, (states, d_states, last_levels), dk, slot, place, True, SPEC)
+            _chunk(tensors, (states, d_states, last_levels), dk, slot, place, True, SPEC)
         else:
-            _gradient(tensors, (states, d_states, last_levels), dq, slot, place, False, SPEC)
+            _chunk(tensors, (states, d_states, last_levels), dq, slot, place, False, SPEC)
