@@ -252,6 +252,7 @@ def host_time(folder: Path) -> str:
             ", ".join(f"{_speedup(case, peer)} over {PEER_LABELS.get(peer, peer)}" for peer in case.speedups),
         ]
         for name in FAMILIES
+        if exists(folder, name)
         for case in results.load(folder / f"{name}.json").measurements
         if _is_host(case)
     ]
