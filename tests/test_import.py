@@ -37,7 +37,8 @@ def fresh():
 def test_it_adds_only_the_families_to_torch(fresh):
     assert {name.partition(".")[0] for name in fresh["modules"]} - sys.stdlib_module_names == {"fusewright"}
     parts = {name.split(".")[1] for name in fresh["modules"] if name.startswith("fusewright.")}
-    assert parts == {"attention", "device", "formats", "mla", "moe", "norm", "rope", "runtime", "trimul"}
+    families = {"attention", "gdn", "mla", "moe", "norm", "pairformer", "rope", "trimul"}
+    assert parts == families | {"device", "formats", "runtime"}
 
 
 def test_no_part_imports_triton_or_transformers(fresh):

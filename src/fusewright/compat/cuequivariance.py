@@ -1,14 +1,15 @@
-"""The triangle multiplicative update of NVIDIA's cuEquivariance."""
+"""The triangle attention and triangle multiplicative update of NVIDIA's cuEquivariance."""
 
 import enum
 from typing import Any
 
 import torch
 
+from fusewright import pairformer
 from fusewright.runtime import autocast, checks
 from fusewright.trimul import Weights, triangle_multiplication
 
-__all__ = ["TriMulPrecision", "triangle_multiplicative_update"]
+__all__ = ["TriMulPrecision", "triangle_attention", "triangle_multiplicative_update"]
 
 
 class TriMulPrecision(enum.IntEnum):
@@ -57,6 +58,10 @@ def _halves(name: str, tensor: torch.Tensor | None) -> Any:
     return tensor.tensor_split(2)
 
 
+def _five_dims(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dim() >= 5 else tensor[(None,) * (5 - tensor.dim())]
+
+
 def triangle_multiplicative_update(
     x: torch.Tensor,
     direction: str = "outgoing",
@@ -98,3 +103,33 @@ def triangle_multiplicative_update(
     x = x.bfloat16() if name == "bfloat16" else x
     ours = "full" if _needs_fp32(name, x) else "half"
     return triangle_multiplication(x, weights, mask, direction=direction, eps=eps, precision=ours)
+
+
+def triangle_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    bias: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    scale: float | None = None,
+    return_aux: bool = False,
+    *,
+    kv_lengths: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """q [B, N, H, Q, D], k and v [B, N, H, K, D], bias [B, 1, H, Q, K] and mask [B, N, 1, 1, K] give [B, N, H, Q, D].
+
+    Leading dimensions of 1 may be left out, and the result still has five. `kv_lengths` [B, N, 1, 1, 1] stands for a
+    mask of each row's first keys. Outside autocast, fp32 gets fp32 products unless
+    `torch.backends.cuda.matmul.allow_tf32`. `return_aux` is not supported.
+    """
+    checks.tensors(q=q, k=k, v=v, bias=bias)
+    checks.optional_tensors(mask=mask, kv_lengths=kv_lengths)
+    checks.option("return_aux", return_aux, (False,))
+    q, k, v, bias = _five_dims(q), _five_dims(k), _five_dims(v), _five_dims(bias)
+    if kv_lengths is not None:
+        if mask is not None:
+            raise ValueError("mask and kv_lengths are both given; accepted: at most one of them")
+        checks.tensor("kv_lengths", kv_lengths := _five_dims(kv_lengths), checks.INDEX_DTYPES, *q.shape[:2], 1, 1, 1)
+        mask = torch.arange(k.shape[3], device=kv_lengths.device) < kv_lengths
+    mask, precision = None if mask is None else _five_dims(mask), "full" if _needs_fp32("none", q) else "half"
+    return pairformer.triangle_attention(q, k, v, bias, mask, scale=scale, precision=precision)

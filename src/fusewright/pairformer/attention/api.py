@@ -14,7 +14,7 @@ from fusewright.runtime.plan import Output
 
 OPERATOR = "pairformer.triangle_attention"
 PRECISIONS = "half", "full"
-MAX_DIM = 128
+DIM_STEP, MAX_DIM = 8, 128
 _DTYPES = (*checks.FLOAT_DTYPES, torch.float64)
 
 
@@ -26,7 +26,10 @@ def _check(call: Call) -> None:
     checks.tensor("v", call.v, (q.dtype,), *k.shape)
     keys = k.shape[3]
     checks.tensor("bias", call.bias, _DTYPES, batch, 1, heads, queries, keys)
-    checks.integer("the head dim", dim, 1, MAX_DIM)
+    if dim % DIM_STEP or not 0 < dim <= MAX_DIM:
+        raise ValueError(f"q has head dim {dim}; accepted: a multiple of {DIM_STEP} up to {MAX_DIM}")
+    if queries:
+        checks.integer("the number of keys", keys, 1)
     if mask is not None:
         if mask.is_complex():
             raise TypeError(f"mask has dtype {mask.dtype}; accepted: bool, an integer or a real dtype")
@@ -94,8 +97,8 @@ def triangle_attention(
     """softmax(scale · q kᵀ + bias) v over each row's valid keys, with one bias for all rows.
 
     Args:
-        q: [B, R, H, Q, D] in bf16, fp16 or fp32, with any strides and D up to 128. In triangle attention
-            R = Q = K = N. In attention with a pair bias, R counts the samples. The reference also takes fp64.
+        q: [B, R, H, Q, D] in bf16, fp16 or fp32, with any strides. D is a multiple of 8, up to 128. In triangle
+            attention R = Q = K = N. With a pair bias, R counts the samples. The reference also takes fp64.
         k: [B, R, H, K, D].
         v: [B, R, H, K, D].
         bias: [B, 1, H, Q, K] in any floating dtype. Autocast does not round it.

@@ -33,6 +33,11 @@ class Gradients(NamedTuple):
 Call = Forward | Gradients
 
 
+def width_of(call: Call) -> int:
+    """The head dim, padded to a tile's side."""
+    return max(16, 1 << (call.q.shape[4] - 1).bit_length())
+
+
 def as_stored(tensor: Tensor, by_columns: bool) -> Tensor:
     """A view of [batch, rows, heads, tokens, dim] with its dimensions in the order in which results are stored."""
     return tensor.permute(0, 3, 1, 2, 4) if by_columns else tensor.transpose(2, 3)
