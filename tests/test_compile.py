@@ -33,10 +33,12 @@ EACH_KERNEL = [
     "rope/ixformer/mla_rope",
     "rope/ixformer/minicpm3_fused_copy_kv",
     "trimul/update/fp32-hidden-gate",
+    "gdn/chunk/96x192",
     "gdn/recurrent/one-token",
     "gdn/step/one-token",
     "gdn/conv/packed",
     "gdn/gated_norm/gradient",
+    "pairformer/attention/pair-bias",
 ]
 # The largest tiles, which must fit in 99 KB.
 LARGEST = [

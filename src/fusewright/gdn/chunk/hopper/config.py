@@ -9,8 +9,8 @@ from fusewright.runtime.target import Target
 CHUNK, DIM = 64, 128
 MAX_SEGMENTS = 32
 # Microseconds on an H100. Those of a chunk are by the number of scanning warpgroups.
-CHUNK_TIME, MAP_CHUNK_TIME = {1: 1.3, 2: 2.2}, {1: 0.9, 2: 1.4}
-PROGRAM_TIME, LINK_TIME = 5.0, 1.0
+CHUNK_TIME, MAP_CHUNK_TIME = {1: 1.64, 2: 2.8}, {1: 1.23, 2: 2.0}
+PROGRAM_TIME, LINK_TIME = 6.0, 3.5
 
 
 class Config(NamedTuple):
@@ -18,6 +18,8 @@ class Config(NamedTuple):
     segments: int = 1  # of each sequence
     map_scanners: int = 1  # in the pass that finds the segments' maps
     share: float = 0.0  # if not 0 there are no maps: the first of two segments has this share of the chunks
+    publish: int = 0
+    swap: int = 0
 
 
 def _time(config: Config, heads: int, chunks: int, num_sms: int) -> float:

@@ -41,8 +41,9 @@ def _mma(left, right, total):
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
     )
     operands = [left[0], left[1], left[2], left[3], right[0], right[1], total[0], total[1], total[0], total[1]]
-    results: gl.constexpr = (gl.float32, gl.float32, gl.float32, gl.float32)
-    return gl.inline_asm_elementwise(asm, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, results, True, 1)
+    return gl.inline_asm_elementwise(
+        asm, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, (gl.float32, gl.float32, gl.float32, gl.float32), True, 1
+    )
 
 
 @gluon.jit

@@ -12,11 +12,12 @@ from fusewright.gdn.chunk import common
 from fusewright.gdn.chunk.api import Chunk, sequences_of
 from fusewright.gdn.chunk.hopper.config import CHUNK, DIM, Config
 from fusewright.gdn.chunk.hopper.forward import gdn_forward
+from fusewright.gdn.chunk.hopper.scan import for_tf32
 from fusewright.runtime.plan import Plan, Tma
 
 LINKED_ROWS = 16
 UNUSED_STRIDE = 8  # for a dimension of one element, whose own stride may be anything
-REGISTERS = {1: (136, 136, 32), 2: (176, 128, 32)}  # of the roles after the first, which gets the rest of 512
+REGISTERS = {(1, 0): (136, 136), (2, 0): (176, 128), (1, 1): (136, 208), (2, 1): (176, 176)}
 
 
 class Spec(NamedTuple):
@@ -28,7 +29,9 @@ class Spec(NamedTuple):
     scanners: int
     preparers: int
     stages: int
-    registers: tuple[int, int, int]
+    registers: tuple[int, ...]
+    publish: int
+    swap: int
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -43,7 +46,7 @@ def gdn_link_segments(maps, count, DIM: tl.constexpr, ROWS: tl.constexpr):
     for _ in range(1, count):
         maps += 2 * DIM * DIM
         transition = tl.load(maps + (DIM + own[:, None]) * DIM + own[None, :])
-        state = tl.dot(state, transition, tl.load(maps + places), input_precision="tf32x3")
+        state = tl.dot(for_tf32(state), transition, tl.load(maps + places), input_precision="tf32")
         tl.store(maps + places, state)
 
 
@@ -85,7 +88,17 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
     )
 
     def launch(outputs: bool, scanners: int, parts: int) -> None:
-        spec = Spec(outputs, config.share > 0, call.l2norm, scanners, 3 - scanners, 5 - scanners, REGISTERS[scanners])
+        spec = Spec(
+            outputs,
+            config.share > 0,
+            call.l2norm,
+            scanners,
+            3 - scanners,
+            5 - scanners,
+            (*REGISTERS[scanners, config.swap], 32, 32, 32),
+            config.publish,
+            config.swap,
+        )
         plan.launch(gdn_forward, (count * parts // scanners,), SPEC=spec, pdl=True, **arguments)
 
     common.zero_padding(plan, cu_seqlens, out)

@@ -224,6 +224,7 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
         out=out,
         final_state=final_state,
         SPEC=spec,
+        num_warps=config.num_warps,
         num_stages=config.num_stages,
         **shared,
     )

@@ -1,0 +1,141 @@
+"""The forward's warp role that makes a chunk's two matrices. forward.py has the kernel's header."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma_wait,
+)
+
+from fusewright.device.hopper import wgmma_layout
+from fusewright.device.versions import barrier
+from fusewright.gdn.chunk import common
+from fusewright.gdn.chunk.hopper import inverse
+from fusewright.gdn.chunk.hopper.stages import (
+    CHUNK,
+    SLOTS,
+    by_column,
+    by_row,
+    remainders_in,
+    stage_of,
+    start_nt,
+    tile_at,
+    wait_for,
+)
+from fusewright.gdn.chunk.tiles import (
+    clear_rows,
+    diagonals,
+    narrow,
+    remainder,
+    widen,
+)
+
+
+@gluon.jit
+def _squares_of(tile, QUARTER: gl.constexpr):
+    """A thread's part of each row's sum of squares, as [rows, 8], for a quarter of the columns."""
+    part = widen(tile.slice(32 * QUARTER, 32, dim=1).load(wgmma_layout(32)))
+    return gl.sum((part * part).reshape([CHUNK, 4, 8]), 1)
+
+
+@gluon.jit
+def _inverse_norms(squares):
+    sums = gl.convert_layout(gl.sum(squares, 1), gl.SliceLayout(1, wgmma_layout(CHUNK)), assert_trivial=True)
+    return common.inverse_norm(sums)
+
+
+@gluon.jit
+def _publish(buffers, turn, SPEC: gl.constexpr):
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(buffers.prepared.index(stage_of(turn, SPEC)), pred=turn >= 0)
+
+
+@gluon.jit
+def _prepare_chunk(buffers, eliminators, work, scale, turn, OUTPUTS: gl.constexpr, SPEC: gl.constexpr):
+    DTYPE: gl.constexpr = buffers.k.dtype
+    stage, slot, count = stage_of(turn, SPEC), turn & 1, work.end - work.start - turn * CHUNK
+    q, k = tile_at(buffers.q, stage), tile_at(buffers.k, stage)
+    wait_for(buffers.loaded, turn, SPEC)
+    MAY_END: gl.constexpr = OUTPUTS == SPEC.outputs
+    if MAY_END and count < CHUNK:
+        clear_rows(k, count)
+        fence_async_shared()
+        barrier()
+    pending_lower = start_nt(k, k)
+    if OUTPUTS:
+        pending_scores = start_nt(q, k)
+    if SPEC.publish == 1:
+        _publish(buffers, turn - SPEC.preparers, SPEC)
+
+    sums, weights = by_row(buffers.sums, stage), by_row(buffers.betas, stage)
+    k_norms, q_norms = gl.full_like(sums, 1.0), gl.zeros_like(sums) + scale
+    if SPEC.l2norm:
+        k_norms = _inverse_norms(_squares_of(k, 0) + _squares_of(k, 1) + _squares_of(k, 2) + _squares_of(k, 3))
+        weights *= k_norms
+        buffers.betas.index(stage).store(weights)
+        barrier()
+    rows, columns = diagonals()
+    decays = gl.exp2(sums[:, None] - by_column(buffers.sums, stage)) * by_column(buffers.betas, stage)
+    decays = gl.where(rows >= columns, decays, 0.0)
+    to_end = weights * gl.exp2(by_row(buffers.totals, stage) - sums)
+    buffers.k_factors.index(stage).store(gl.exp2(sums) * k_norms)
+    if SPEC.publish == 3:
+        barrier()
+
+    if OUTPUTS:
+        lower, scores = warpgroup_mma_wait(0, deps=[pending_lower, pending_scores])
+        if SPEC.publish == 2:
+            _publish(buffers, turn - SPEC.preparers, SPEC)
+        scores *= decays
+        # The steps take their operands in fp16, so each row goes through them with a largest element of 1.
+        peaks = gl.maximum(gl.max(gl.abs(scores), 1), 1e-30)
+        to_outputs = scores * (1.0 / peaks)[:, None]
+    else:
+        lower = warpgroup_mma_wait(0, deps=[pending_lower])
+        if SPEC.publish == 2:
+            _publish(buffers, turn - SPEC.preparers, SPEC)
+    eliminators.store(inverse.eliminators(lower * decays * -k_norms[:, None]))
+    if SPEC.publish == 3:
+        _publish(buffers, turn - SPEC.preparers, SPEC)
+    else:
+        fence_async_shared()
+        barrier()
+
+    to_updates, squares = (rows == columns).to(gl.float32), 0.0
+    for step in gl.static_range(4):
+        pending_updates, first = inverse.start_step(to_updates, eliminators, 3 - step)
+        if OUTPUTS:
+            pending_outputs, second = inverse.start_step(to_outputs, eliminators, 3 - step)
+            if SPEC.l2norm:  # this fills the wait
+                squares += _squares_of(q, step)
+            waited = warpgroup_mma_wait(0, deps=[pending_updates, pending_outputs, first, second])
+            to_updates, to_outputs = waited[0], waited[1]
+        else:
+            to_updates = warpgroup_mma_wait(0, deps=[pending_updates, first])[0]
+    to_updates *= to_end[:, None]
+    wait_for(buffers.done, turn - SLOTS, SPEC)
+    buffers.to_updates.index(slot).store(narrow(to_updates, DTYPE))
+    if OUTPUTS:
+        if SPEC.l2norm:
+            q_norms *= _inverse_norms(squares)
+        buffers.q_factors.index(stage).store(gl.exp2(sums) * q_norms)
+        buffers.to_outputs.index(slot).store(narrow(to_outputs * (q_norms * peaks)[:, None], DTYPE))
+    if MAY_END and DTYPE == gl.bfloat16 and count <= CHUNK:  # the last chunk also gets what that rounding lost
+        barrier()
+        remainders_in(eliminators).store(narrow(remainder(to_updates), DTYPE))
+    if SPEC.publish == 0:
+        _publish(buffers, turn, SPEC)
+
+
+@gluon.jit
+def prepare(buffers, work, scale, WHICH: gl.constexpr, SPEC: gl.constexpr):
+    eliminators = buffers.eliminators.index(WHICH)
+    if SPEC.catches_up:
+        for turn in range(WHICH, work.silent, SPEC.preparers):
+            _prepare_chunk(buffers, eliminators, work, scale, turn, False, SPEC)
+    for turn in range(work.silent + (work.silent + WHICH) % SPEC.preparers, work.chunks, SPEC.preparers):
+        _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC.outputs, SPEC)
+    if SPEC.publish != 0:
+        _publish(buffers, work.chunks - 1 - (work.chunks + 1 + WHICH) % SPEC.preparers, SPEC)
