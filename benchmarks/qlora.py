@@ -30,6 +30,7 @@ from fusewright.harness import environment
 from fusewright.models.adapters import norms
 
 SIZES = {"llama-8b": random_models.LLAMA_8B, "qwen3-30b": random_models.QWEN3_30B}
+PEERS = "bitsandbytes, our attention and norms", "bitsandbytes, FlexAttention"
 RANK, DOCUMENTS = 16, 8
 
 app = typer.Typer(add_completion=False)
@@ -104,9 +105,7 @@ def main(
     lengths, on_gpu = cuts.diff().tolist(), device.type == "cuda"
     sides = {"fusewright": random_models.packed}
     if peers and "num_experts" not in sizes:
-        sides |= dict.fromkeys(
-            ("bitsandbytes, our attention and norms", "bitsandbytes, FlexAttention"), with_bitsandbytes
-        )
+        sides |= dict.fromkeys(PEERS, with_bitsandbytes)
 
     calls, resident = {}, {}
     with tempfile.TemporaryDirectory() as folder:
