@@ -121,10 +121,12 @@ def _scan_chunk(inputs, scratch, out, place, first, state, scale, LAST: tl.const
     present = rows < span.end if LAST else own >= 0
     queries = _load_rows(q, q_strides, span.batch, key_head, rows, present, columns, SPEC.key_dim)
     keys = _load_rows(k, k_strides, span.batch, key_head, rows, present, columns, SPEC.key_dim)
-    # Triton would not prefetch a tile that it must read both ways.
-    keys_across = _load(
-        k, k_strides, span.batch, key_head, rows[None, :], present[None, :], columns[:, None], SPEC.key_dim
-    )
+    if LAST:
+        keys_across = tl.trans(keys)
+    else:  # Triton would not prefetch a tile that it must read both ways
+        keys_across = _load(
+            k, k_strides, span.batch, key_head, rows[None, :], present[None, :], columns[:, None], SPEC.key_dim
+        )
     given = _load_rows(v, v_strides, span.batch, head, rows, present, values, SPEC.value_dim)
     square = tl.load(squares + rows.to(tl.int64)[:, None] * SPEC.chunk + own[None, :], present[:, None], 0)
     decay = tl.load(vectors + FROM_START * step + tl.minimum(first + SPEC.chunk, span.end) - 1)
@@ -138,6 +140,12 @@ def _scan_chunk(inputs, scratch, out, place, first, state, scale, LAST: tl.const
     is_lower = own[:, None] >= own[None, :]
     narrow_state = state.to(keys.dtype)
     errors = (given.to(tl.float32) - tl.dot(keys, narrow_state) * k_factors[:, None]).to(keys.dtype)
+    to_outputs = tl.where(is_lower, square, 0).to(tl.int16).to(keys.dtype, bitcast=True)
+    result = tl.dot(to_outputs, errors, tl.dot(queries, narrow_state) * q_factors[:, None])
+    starts = ((span.batch * step + rows) * heads + head) * SPEC.value_dim
+    inside = present[:, None] & (values < SPEC.value_dim)[None, :]
+    tl.store(out + starts[:, None] + values[None, :], result.to(keys.dtype), inside)
+
     inverse = tl.trans(tl.where(is_lower, 0, square).to(tl.int16).to(tl.float16, bitcast=True))
     updates = tl.dot(inverse.to(keys.dtype), errors, errors.to(tl.float32))
     state *= decay
@@ -145,13 +153,12 @@ def _scan_chunk(inputs, scratch, out, place, first, state, scale, LAST: tl.const
         updates = tl.dot(_remainder(inverse), errors, updates)
         state = tl.dot(keys_across, _remainder(updates * to_end[:, None]), state)
     state = tl.dot(keys_across, (updates * to_end[:, None]).to(keys.dtype), state)
-
-    to_outputs = tl.where(is_lower, square, 0).to(tl.int16).to(keys.dtype, bitcast=True)
-    result = tl.dot(to_outputs, errors, tl.dot(queries, narrow_state) * q_factors[:, None])
-    starts = ((span.batch * step + rows) * heads + head) * SPEC.value_dim
-    inside = present[:, None] & (values < SPEC.value_dim)[None, :]
-    tl.store(out + starts[:, None] + values[None, :], result.to(keys.dtype), inside)
     return state
+
+
+@triton.jit
+def _state_places(number, values, SPEC: tl.constexpr):
+    return (number.to(tl.int64) * SPEC.value_dim + values[None, :]) * SPEC.key_dim + tl.arange(0, SPEC.block_k)[:, None]
 
 
 @triton.jit(do_not_specialize=_SIZES[1:])
@@ -169,12 +176,11 @@ def gdn_scan(
     squares, vectors = _scratch_of(squares, vectors, span.batch, head, heads, tokens, SPEC)
 
     # The state is held transposed, as the right operand of the products.
-    places = (number.to(tl.int64) * SPEC.value_dim + values[None, :]) * SPEC.key_dim + columns[:, None]
     in_state = (columns < SPEC.key_dim)[:, None] & (values < SPEC.value_dim)[None, :]
     if initial_state is None:
         state = tl.zeros([SPEC.block_k, SPEC.block_v], tl.float32)
     else:
-        state = tl.load(initial_state + places, in_state, 0.0)
+        state = tl.load(initial_state + _state_places(number, values, SPEC), in_state, 0.0)
     state = tl.where(span.is_valid, state, float("nan"))
 
     inputs, scratch = (q, k, v, q_strides, k_strides, v_strides), (squares, vectors)
@@ -184,6 +190,7 @@ def gdn_scan(
     if span.start < span.end:
         last = span.end - 1 - (span.end - 1 - span.start) % SPEC.chunk
         state = _scan_chunk(inputs, scratch, out, place, last, state, scale, True, SPEC)
+    places = _state_places(number, values + (heads >> 31), SPEC)  # made anew, since they would spill
     tl.store(final_state + places, state, in_state)
 
 
