@@ -13,7 +13,7 @@ from fusewright.harness.families.moe.trials import Format, Layer, Product
 from fusewright.harness.families.trimul.checks import Update
 from fusewright.runtime.target import SM_90
 
-PACKAGES = "attention", "device", "formats", "gdn", "mla", "moe", "norm", "rope", "trimul"
+PACKAGES = "attention", "device", "formats", "gdn", "mla", "moe", "norm", "pairformer", "rope", "trimul"
 
 _CHECKS = {f"{family.name}/{case.name}": case for family in FAMILIES.values() for case in family.checks}
 _LISTED = (
@@ -27,7 +27,7 @@ _LISTED = (
     "attention/unmasked/256", "attention/decode/paged", "attention/decode/fp8", "attention/decode/speculative",
     "attention/decode/paged-ring", "attention/append/norm-and-rope", "attention/append/partial-fp8",
     "mla/absorb/gemv", "mla/absorb/gemm", "rope/add_rms/bf16", "rope/add_rms_linear/bf16",
-    *(name for name in _CHECKS if name.startswith("gdn/")),
+    *(name for name in _CHECKS if name.startswith(("gdn/", "pairformer/"))),
 )  # fmt: skip
 _ATTENTION = Attention("random", 200, 300)
 _CASES = {

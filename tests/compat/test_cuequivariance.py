@@ -1,6 +1,8 @@
 import enum
 import importlib.machinery
 import sys
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +11,14 @@ from torch.nn.functional import layer_norm, linear
 
 import fusewright
 from fusewright.compat import cuequivariance
-from fusewright.compat.cuequivariance import TriMulPrecision, triangle_multiplicative_update
+from fusewright.compat.cuequivariance import TriMulPrecision, triangle_attention, triangle_multiplicative_update
 from fusewright.harness import accuracy
 from fusewright.harness.benchmarking import Bench
 from fusewright.harness.cases import BenchCase
+from fusewright.harness.families.pairformer.attention_checks import FP32, Attention
 from fusewright.harness.families.trimul.benchmarks import Update
 from fusewright.harness.families.trimul.problems import whole_error
-from fusewright.harness.inputs import BulkInputs
+from fusewright.harness.inputs import BulkInputs, Inputs
 
 SHAPES = dict(norm_in=(32,), p_in=(128, 32), g_in=(128, 32), norm_out=(64,), p_out=(32, 64), g_out=(32, 32))
 
@@ -145,3 +148,34 @@ def test_the_benchmarks_give_the_peer_the_same_problem(monkeypatch):
     case = BenchCase("case", Update(8, 32, 64, direction="incoming", training=True))
     measured = Bench(BulkInputs(torch.device("cpu"))).measure("trimul", case)
     assert measured.ours.problem is None and measured.peers["cuEquivariance"].problem is None
+
+
+def test_attention_takes_four_dimensions_and_lengths_for_a_mask(device):
+    problem = Attention(4, 9, 11, dtype=FP32, bias_dtype=FP32, precision="full").problem(Inputs(device))
+    lengths = torch.tensor([11, 3, 0, 7], dtype=torch.int32, device=device).view(1, 4, 1, 1, 1)
+    problem = replace(problem, mask=torch.arange(11, device=device) < lengths)
+    for attend in (
+        lambda *tensors: triangle_attention(*[t[0] for t in tensors]),
+        lambda *tensors: triangle_attention(*tensors[:4], kv_lengths=lengths),
+    ):
+        assert accuracy.compare(problem.run(attend), problem.expect()).problem is None
+
+
+def test_attention_refuses_what_it_cannot_give(device):
+    p = Attention(2, 3, 3).problem(Inputs(device))
+    with pytest.raises(ValueError, match="return_aux is True"):
+        triangle_attention(p.q, p.k, p.v, p.bias, return_aux=True)
+    with pytest.raises(ValueError, match="mask and kv_lengths are both given"):
+        triangle_attention(p.q, p.k, p.v, p.bias, p.mask, kv_lengths=torch.ones(1, 2, 1, 1, 1, device=device).int())
+
+
+@pytest.mark.gpu
+def test_attention_agrees_with_the_real_library(device):
+    """No gradient reaches the rows with no valid key, for which that library's backward is wrong."""
+    theirs = pytest.importorskip("cuequivariance_torch").triangle_attention
+    problem = Attention(128, 128, 128, heads=4, bias_dtype=FP32, layout="contiguous").problem(Inputs(device))
+    problem = replace(problem, d_out=problem.d_out * problem.mask.any(-1, keepdim=True))
+    ours, expected = (problem.run(partial(attend, scale=0.15)) for attend in (triangle_attention, theirs))
+    for name, tensor in ours.items():
+        assert (tensor.shape, tensor.dtype) == (expected[name].shape, expected[name].dtype), name
+        assert accuracy.relative_error(tensor.flatten(), expected[name].flatten()) < accuracy.CHAIN, name

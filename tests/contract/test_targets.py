@@ -25,6 +25,7 @@ PATTERNS = {
     "rope": ["*/rotate/halves"],
     "attention": ["*ward/128/causal", "*ward/256/causal", "one-kv-head/backward", "decode/bf16/*"],
     "trimul": ["bf16/256", "training/384"],
+    "pairformer": ["attention/training/384"],
 }
 LARGE = {
     f"{family}/{case.name}": case

@@ -162,12 +162,14 @@ def packed_dtype(bias: Tensor) -> torch.dtype:
     return bias.dtype if bias.itemsize == 2 else torch.float32
 
 
-def pack_bias(plan: Plan, call: Call, kept: int, streamed: int, *, by_key: bool = False, multiple: int = 1) -> Tensor:
+def pack_bias(
+    plan: Plan, call: Call, kept: int, streamed: int, *, by_key: bool = False, multiple: int = 1, wide: bool = False
+) -> Tensor:
     """[batch × heads, blocks, steps, kept × streamed]. Blocks of queries, or of keys, come in a `multiple`."""
     batch, _, heads, queries, keys = (bias := call.bias).shape
     blocks = multiple * ceil_div(keys if by_key else queries, kept * multiple)
     steps = ceil_div(queries if by_key else keys, streamed)
-    packed = plan.empty((batch * heads, blocks, steps, kept * streamed), packed_dtype(bias))
+    packed = plan.empty((batch * heads, blocks, steps, kept * streamed), torch.float32 if wide else packed_dtype(bias))
     plan.launch(
         triangle_pack_bias, (batch * heads * blocks * steps,), num_warps=8, num_stages=1, bias=bias, packed=packed,
         batch_stride=bias.stride(0), head_stride=bias.stride(2), query_stride=bias.stride(3), key_stride=bias.stride(4),

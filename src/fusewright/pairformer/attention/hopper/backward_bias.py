@@ -1,8 +1,9 @@
 """The gradient of the bias, summed over a run of rows in registers.
 
-Tile: 128 queries by 128 keys stay, with their bias and its gradient in registers, and rows stream past one at a time.
+Tile: 128 queries by 128 keys stay, with their gradient in registers, and rows stream past one at a time.
 Warp roles: two consumer warpgroups own 64 queries each, and take the keys in two halves. One producer warp feeds them.
-Shared memory: up to 200 KiB, for slots of Q, dO and the statistics, and as many of K and V.
+Shared memory: up to 165 KiB, for slots of Q, dO and the statistics, and as many of K and V. The second half's bias
+    is parked there too, since the registers hold only the first's.
 Barriers: a pipeline for each of the two, with a turn for each row.
 """
 
@@ -10,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from fusewright.device.hopper import consumer_release, consumer_wait, wgmma_layout
+from fusewright.device.hopper import consumer_release, consumer_wait, plain_layout, wgmma_layout
 from fusewright.device.softmax import LOG2_E
 from fusewright.pairformer.attention import packing, tiles
 from fusewright.pairformer.attention.hopper import pipeline
@@ -18,6 +19,11 @@ from fusewright.pairformer.attention.hopper.pipeline import CONSUMERS, TILE, Sou
 from fusewright.pairformer.attention.tiles import Sizes, ceil_div
 
 HALVES = gl.constexpr(2)  # tiles of keys
+
+
+@gluon.constexpr_function
+def _flat_layout(dtype):
+    return gl.BlockedLayout([128 // dtype.primitive_bitwidth], [32], [4], [0])
 
 
 @gluon.jit
@@ -54,7 +60,8 @@ def _step(by_query, by_key, turn, words, biases, sums, scale, PART: gl.constexpr
         pending = start_product(by_query, own, by_key, slot * HALVES + half, 0)
         pending_dp = start_product(by_query, own, by_key, slot * HALVES + half, 1)
         lse_log2, delta = pipeline.vector(by_query, 0, own, 1), pipeline.vector(by_query, 1, own, 1)
-        scores = warpgroup_mma_wait(1, deps=[pending]) * (scale * LOG2_E) + biases[half]
+        bias = pipeline.as_bias(biases[1].load(_flat_layout(biases[1].dtype))) if half else biases[0]
+        scores = warpgroup_mma_wait(1, deps=[pending]) * (scale * LOG2_E) + bias
         if len(words) > 0:
             scores = pipeline.hide(scores, words[half], float("-inf"))
         p = gl.exp2(scores - lse_log2)
@@ -67,17 +74,15 @@ def _step(by_query, by_key, turn, words, biases, sums, scale, PART: gl.constexpr
 
 @gluon.jit
 def _consumer(
-    by_query, by_key, bias, mask, d_bias, sizes, blocks, splits, scale, PART: gl.constexpr, SPEC: gl.constexpr
+    by_query, by_key, parked, bias, mask, d_bias, sizes, blocks, splits, scale, PART: gl.constexpr, SPEC: gl.constexpr
 ):
     place, step = _locate(sizes, blocks, splits)
-    block, steps, biases, sums = place.block * CONSUMERS + PART, ceil_div(sizes.keys, TILE), (), ()
-    flat = gl.arange(
-        0, TILE * TILE, gl.BlockedLayout([128 // bias.dtype.element_ty.primitive_bitwidth], [32], [4], [0])
-    )
-    for half in gl.static_range(HALVES):  # a half past the last key repeats the one before, and is not stored
-        number = packing.tile_number(place, sizes, blocks * CONSUMERS, block, steps, gl.minimum(step + half, steps - 1))
-        biases += (pipeline.as_bias(gl.load(bias + number * (TILE * TILE) + flat)),)
-        sums += (pipeline.zeros(TILE),)
+    block, steps = place.block * CONSUMERS + PART, ceil_div(sizes.keys, TILE)
+    number = packing.tile_number(place, sizes, blocks * CONSUMERS, block, steps, step)
+    first_half = bias + number * (TILE * TILE) + gl.arange(0, TILE * TILE, _flat_layout(parked.dtype))
+    parked = parked.index(PART)
+    parked.store(gl.load(first_half + TILE * TILE, step + 1 < steps, float("-inf")))
+    biases, sums = (pipeline.as_bias(gl.load(first_half)), parked), (pipeline.zeros(TILE), pipeline.zeros(TILE))
 
     first_row, end = tiles.split_rows(place, sizes, splits)
     if mask is None:
@@ -107,11 +112,12 @@ def triangle_attention_hopper_d_bias(
     query_source, key_source = Source((q, d_out), (lse_log2, delta)), Source((k, v), ())
     by_query = pipeline.make_stream(query_source, SPEC.stages, CONSUMERS)
     by_key = pipeline.make_stream(key_source, SPEC.stages, HALVES)
+    parked = gl.allocate_shared_memory(bias.dtype.element_ty, [CONSUMERS, TILE * TILE], plain_layout(1))
     sizes = Sizes(rows, heads, queries, keys, section)
     gl.warp_specialize(
         [
-            (_consumer, (by_query, by_key, bias, mask, d_bias, sizes, blocks, splits, scale, 0, SPEC)),
-            (_consumer, (by_query, by_key, bias, mask, d_bias, sizes, blocks, splits, scale, 1, SPEC)),
+            (_consumer, (by_query, by_key, parked, bias, mask, d_bias, sizes, blocks, splits, scale, 0, SPEC)),
+            (_consumer, (by_query, by_key, parked, bias, mask, d_bias, sizes, blocks, splits, scale, 1, SPEC)),
             (_producer, (query_source, key_source, by_query, by_key, sizes, blocks, splits)),
         ],
         worker_num_warps=[4, 1],

@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     bias_stages: int = 2
     sums: str = "mma"
     late: bool = True
+    wide: bool = False
 
 
 class Backward(NamedTuple):
@@ -26,4 +27,4 @@ def choose(call: Call, target: Target) -> Tiling | Backward:
     if isinstance(call, Forward):
         return Tiling(4 if is_narrow else 2, 3)
     shared = Tiling(2 if is_narrow else 1, 4)
-    return Backward(shared, shared, Tiling(1, 4 if is_narrow else 3))
+    return Backward(shared, shared, Tiling(1, 4 if is_narrow else 2))

@@ -49,7 +49,7 @@ def _launch_persistent(steps: Steps, kernel: Any, tiling: Tiling, bias: Tensor, 
 
 def build_forward(plan: Plan, call: Forward, tiling: Tiling) -> None:
     flag = plan.zeros((1,), torch.int32)
-    steps, bias = Steps(plan, call), packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS)
+    steps, bias = Steps(plan, call), packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS, wide=tiling.wide)
     results: dict[str, Any] = dict(out=steps.result(0), lse=plan.outputs[1], flag=flag)
     sources = {name: _matrix(steps, getattr(steps, name)) for name in "qkv"}
     _launch_persistent(steps, forward.triangle_attention_unshifted, tiling, bias, **sources, **results)
@@ -62,15 +62,17 @@ def build_backward(plan: Plan, call: Gradients, config: Backward) -> None:
     steps = BackwardSteps(plan, call)
     sources = {name: _matrix(steps, getattr(steps, name)) for name in ("q", "k", "v", "d_out")}
     sources |= {name: plan.tma(vector, (TILE,), swizzle=0) for name, vector in steps.statistics._asdict().items()}
-    bias = packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS)
+    bias = packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS, wide=config.dq.wide)
     _launch_persistent(steps, backward_dq.triangle_attention_hopper_dq, config.dq, bias, **sources, dq=steps.result(0))
 
+    if config.d_bias.wide != config.dq.wide:
+        bias = packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS, wide=config.d_bias.wide)
     kernel, blocks = backward_bias.triangle_attention_hopper_d_bias, bias.shape[1] // CONSUMERS
     sum_split = partial(_launch, steps, kernel, config.d_bias, **sources, bias=bias, blocks=blocks)
     programs = len(bias) * blocks * ceil_div(bias.shape[2], backward_bias.HALVES.value)
     steps.sum_bias_gradient(sum_split, programs, plan.target.num_sms)
 
-    bias = packing.pack_bias(plan, call, TILE, TILE, by_key=True, multiple=CONSUMERS)
+    bias = packing.pack_bias(plan, call, TILE, TILE, by_key=True, multiple=CONSUMERS, wide=config.dkv.wide)
     kernel = backward_dkv.triangle_attention_hopper_dkv
     _launch_persistent(steps, kernel, config.dkv, bias, **sources, dk=steps.result(1), dv=steps.result(2))
     steps.finish_empty_rows()
