@@ -23,7 +23,7 @@ import typer
 from torch import Tensor
 
 import fusewright
-from fusewright import attention, gdn, mla, moe, rope, trimul
+from fusewright import attention, gdn, mla, moe, pairformer, rope, trimul
 from fusewright.harness import cases, environment
 from fusewright.runtime.target import SM_90
 
@@ -131,6 +131,28 @@ def triangles(dim: int, dtype: torch.dtype = torch.bfloat16) -> Step:
     return lambda length: layer(values(1, length, length, dim, dtype=dtype), values(1, length, length))
 
 
+def pair_layer(name: str) -> Step:
+    def step(length: int) -> torch.Tensor:
+        pair, square = values(1, length, length, 128).requires_grad_(), values(128, 128)
+        if name == "pair_bias":
+            return pairformer.pair_bias(pair, values(16, 128))
+        if name == "pair_transition":
+            up, out, gate = values(512, 128), values(128, 512), values(512, 128)
+            return pairformer.pair_transition(pair, pairformer.TransitionWeights(up, out, gate))
+        weights = pairformer.AttentionWeights(square, square, square, square, values(4, 128), square)
+        return pairformer.triangle_attention_layer(pair, weights, values(1, length, length))
+
+    return step
+
+
+def triangle_attention() -> Step:
+    def step(length: int) -> torch.Tensor:
+        q, k, v = (values(1, length, 4, length, 32).requires_grad_() for _ in "qkv")
+        return pairformer.triangle_attention(q, k, v, values(1, 1, 4, length, length), values(1, length, 1, 1, length))
+
+    return step
+
+
 def delta_net(operator: str) -> Step:
     wide = partial(values, dtype=torch.float32)
     taps, gains = values(8192, 4).requires_grad_(), values(128).requires_grad_()
@@ -172,6 +194,11 @@ CASES = {
     **{f"attention.{name}": Case(partial(kv_cache, name), 64) for name in ("decode", "append")},
     **{f"trimul/{dim}": Case(partial(triangles, dim), 64) for dim in (128, 256)},
     "trimul/128-fp32": Case(partial(triangles, 128, torch.float32), 64),
+    "pairformer.triangle_attention": Case(triangle_attention, 64),
+    **{
+        f"pairformer.{name}": Case(partial(pair_layer, name), 64)
+        for name in ("triangle_attention_layer", "pair_transition", "pair_bias")
+    },
     **{f"gdn.{name}": Case(partial(delta_net, name), 1024) for name in ("chunk", "conv", "gated_norm")},
     **{f"gdn.{name}": Case(partial(delta_net, name), 64) for name in ("recurrent", "step")},
 }

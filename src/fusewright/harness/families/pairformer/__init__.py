@@ -1,13 +1,13 @@
 """Cases for the Pairformer's operators."""
 
 from fusewright.harness.cases import Family
-from fusewright.harness.families.pairformer import attention_benchmarks, attention_checks
+from fusewright.harness.families.pairformer import attention_benchmarks, attention_checks, layers
 
 FAMILY = Family(
     "pairformer",
-    checks=attention_checks.CHECKS,
+    checks=[*attention_checks.CHECKS, *layers.CHECKS],
     benchmarks=attention_benchmarks.BENCHMARKS,
     small_benchmarks=attention_benchmarks.SMALL_BENCHMARKS,
-    configs=attention_checks.configs,
+    configs=lambda target: [*attention_checks.configs(target), *layers.CONFIGS],
     drawn=attention_checks.drawn,
 )

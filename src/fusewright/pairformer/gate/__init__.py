@@ -1,0 +1,1 @@
+"""The gate and the output projection that follow an attention."""

@@ -1,0 +1,1 @@
+"""The whole triangle-attention layer, made of three operators."""

@@ -1,0 +1,1 @@
+"""The transition: a norm and a feed-forward layer."""
