@@ -10,7 +10,7 @@ class Config(NamedTuple):
     scan_rows: int  # of a state, in one block
     stages: int
     reverse_stages: int
-    prefetch: int = 6
+    prefetch: int = 0
     registers: int = 240
     prepare_registers: int = 168
 
@@ -18,5 +18,5 @@ class Config(NamedTuple):
 def choose(call: ChunkBackward, target: Target) -> Config:
     """Half a state to a block reads q and k twice, and pays only where whole states would leave SMs idle."""
     if 4 * sequences_of(call) * call.v.shape[2] <= target.num_sms:
-        return Config(scan_rows=64, stages=4, reverse_stages=3)
+        return Config(scan_rows=64, stages=2, reverse_stages=2)
     return Config(scan_rows=128, stages=3, reverse_stages=2)

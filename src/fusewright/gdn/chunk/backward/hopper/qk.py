@@ -81,7 +81,7 @@ def _fetch(descriptor, buffer, turn, index, row, MORE_BYTES: gl.constexpr = 0):
 @gluon.jit
 def _prefetch(tensor, row, count, head, HOW: gl.constexpr):
     start, row_stride, head_stride = tensor
-    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0])) ^ fresh_zero()
     pointers = start + (row + rows).to(gl.int64) * row_stride + gl.cast(head, gl.int64) * head_stride
     if HOW == 0:
         prefetch(pointers, 2 * DIM, rows < count)
@@ -325,6 +325,7 @@ def _finish(pairs, buffer, HALF: gl.constexpr, SPEC: gl.constexpr):
 def _store(target, gradient, row, count, key_head, SPEC: gl.constexpr):
     LAYOUT: gl.constexpr = store_layout(DIM)
     rows, columns = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))
+    rows, columns = rows ^ fresh_zero(), columns + fresh_zero() * 8
     start = target + (row.to(gl.int64) * SPEC.key_heads + key_head) * DIM
     pointers = start + rows[:, None] * (SPEC.key_heads * DIM) + columns[None, :]
     gl.store(pointers, gl.convert_layout(gradient, LAYOUT), rows[:, None] < count)
@@ -363,10 +364,9 @@ def _consume(buffers, cleared, tensors, work, HALF: gl.constexpr, SPEC: gl.const
                 dq_sum = _pack(_reads(buffers, dots, round, turn, False, HALF, SPEC) + _unpack(dq_sum, DTYPE), DTYPE)
                 dk_sum = _pack(_reads(buffers, dots, round, turn, True, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
                 dk_sum = _pack(_writes(buffers, dots, last_level, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
-            dk_tile = _finish(dk_sum, buffers.k, HALF, SPEC)
-            dq_tile = _finish(dq_sum, buffers.q, HALF, SPEC)
-            _store(dk, dk_tile, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
-            _store(dq, dq_tile, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
+            first, own_count = row + HALF * CHUNK, count - HALF * CHUNK
+            _store(dk, _finish(dk_sum, buffers.k, HALF, SPEC), first, own_count, key_head, SPEC)
+            _store(dq, _finish(dq_sum, buffers.q, HALF, SPEC), first, own_count, key_head, SPEC)
             round += 1
 
 

@@ -132,7 +132,7 @@ def _gradient(tensors, arrays, slot, place, KEYS: tl.constexpr, SPEC: tl.constex
     states, d_states, last_levels = arrays
     GROUP: tl.constexpr = SPEC.heads // SPEC.key_heads
     vectors, total = k if KEYS else q, tl.zeros([CHUNK, STEP], tl.float32)
-    for member in range(GROUP):
+    for member in tl.range(GROUP, disable_licm=True):  # hoisted addresses would spill
         head = place.key_head * GROUP + member
         entry = slot.to(tl.int64) * SPEC.heads + head
         levels, dots = place.levels + entry * 4 * TILE, place.dots + entry * common.DOTS * TILE
@@ -164,7 +164,7 @@ def _store(target, values, place, columns, SPEC: tl.constexpr):
 def _chunk(tensors, arrays, target, slot, place, KEYS: tl.constexpr, SPEC: tl.constexpr):
     """An l2norm takes away the part of the gradient that lies along the vector, which needs all its columns."""
     vectors, along, squares = tensors[1 if KEYS else 0], tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
-    for column in range(0, SPEC.key_dim, STEP):
+    for column in tl.range(0, SPEC.key_dim, STEP, disable_licm=True):
         own = Place(place.row, place.count, place.start, column, place.key_head, place.head, place.levels, place.dots)
         gradient = _gradient(tensors, arrays, slot, own, KEYS, SPEC)
         _store(target, gradient, own, column + tl.arange(0, STEP), SPEC)
