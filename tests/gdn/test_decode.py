@@ -5,13 +5,14 @@ import torch
 
 import fusewright
 from fusewright import gdn
+from fusewright.gdn.step.api import STEP
 from fusewright.harness import checking
 from fusewright.harness.accuracy import PRODUCT, relative_error
 from fusewright.harness.families.gdn.checks import CHECKS
 from fusewright.harness.families.gdn.problems import FP32, state_error
 from fusewright.harness.families.gdn.steps import Recurrent, Step
 from fusewright.harness.inputs import Inputs
-from fusewright.runtime.target import has_triton
+from fusewright.runtime.target import SM_90, has_triton
 
 needs_triton = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 SMALL = dict(key_heads=2, heads=6, key_dim=8, value_dim=12, dtype=FP32)
@@ -34,6 +35,24 @@ def test_the_gluon_kernel_passes_the_checks(device, name):
         from support import emulator
 
         assert emulator.check(CASES[name].build, "ampere")[0] is None
+
+
+@needs_triton
+@pytest.mark.parametrize("clustered", [True, False])
+def test_a_small_batch_is_right_with_a_cluster_and_without(device, monkeypatch, clustered):
+    """Triton's own launcher makes none."""
+    case = Step(2, key_heads=2, heads=6).case("")
+    if device.type == "cuda":
+        monkeypatch.setattr("fusewright.runtime.internals.is_triton_hooked", lambda: not clustered)
+        STEP.forget_plans()
+        assert checking.check(case, "ampere", device).verdict.problem is None
+        STEP.forget_plans()
+    else:
+        from support import emulator
+
+        monkeypatch.setattr(emulator.ptx, "CLUSTER_SIZE", 3 if clustered else 1)
+        problem, calls = emulator.check(case.build, "ampere", target=SM_90, num_sms=SM_90.num_sms)
+        assert problem is None and calls[0].config.cluster
 
 
 def test_a_step_continues_a_prefill(device, single_kernel_backend):

@@ -24,10 +24,11 @@ Step = Callable[[list[Any], list[int], int], None]
 _FORMATS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
 _TMA_TYPES = {torch.int16: 1, torch.int32: 3, torch.int64: 5, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _TMA_BYTES, _L2_PROMOTION_128, _UNIT_STEPS = 128, 2, struct.pack("5I", *[1] * 5)
-_PDL_ATTRIBUTE, _MAX_DYNAMIC_SHARED, _PREFER_SHARED = 6, 8, 1
+_CLUSTER_ATTRIBUTE, _PDL_ATTRIBUTE, _MAX_DYNAMIC_SHARED, _PREFER_SHARED = 4, 6, 8, 1
 _CONFIG = struct.Struct("=7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
 _STREAM_AT = 32
-_PDL = (c_uint64 * 9)(_PDL_ATTRIBUTE, 1)  # a CUlaunchAttribute
+_ATTRIBUTE = struct.Struct("=I4x3I52x")  # CUlaunchAttribute: its id, and up to three values
+_attribute_arrays: dict[bytes, Any] = {}  # launches hold their addresses
 
 
 @functools.cache
@@ -64,6 +65,15 @@ def _version() -> int:
     version = c_int()
     _check(library().cuDriverGetVersion(byref(version)))
     return version.value
+
+
+@functools.cache
+def _attributes(pdl: bool, cluster: int) -> tuple[int, int]:
+    """The address of a launch's attributes, and their count."""
+    listed = [(_PDL_ATTRIBUTE, 1, 0, 0)] * pdl + [(_CLUSTER_ATTRIBUTE, cluster, 1, 1)] * (cluster > 1)
+    packed = b"".join(_ATTRIBUTE.pack(*each) for each in listed)
+    array = _attribute_arrays.setdefault(packed, (c_uint64 * (len(packed) // 8)).from_buffer_copy(packed))
+    return ctypes.addressof(array) if listed else 0, len(listed)
 
 
 def _types(nested: Sequence[Any]) -> Iterator[str]:
@@ -119,8 +129,7 @@ class Function:
 
     def __init__(self, layout: Layout, index: int, pdl: bool) -> None:
         cuda, binary, module = library(), layout.binary, c_void_p()
-        self.layout, self.index, self._handle = layout, index, c_void_p()
-        self.attributes = (ctypes.addressof(_PDL), 1) if pdl else (0, 0)
+        self.layout, self.index, self.pdl, self._handle = layout, index, pdl, c_void_p()
         self.idle: list[tuple[Any, ...]] = []  # a thread takes a block for itself, since the driver releases the GIL
         bind_context(index)
         _check(cuda.cuModuleLoadData(byref(module), binary.cubin))
@@ -170,7 +179,9 @@ class Launcher:
 
     __slots__ = "_descriptors", "_function", "_packed", "_pointers", "_sources"
 
-    def __init__(self, function: Function, grid: tuple[int, ...], leaves: Sequence[Any], plan: Plan) -> None:
+    def __init__(
+        self, function: Function, grid: tuple[int, ...], leaves: Sequence[Any], plan: Plan, cluster: int = 1
+    ) -> None:
         layout, starts = function.layout, plan.starts
         values, self._function = [leaves[place] for place in layout.scalars], function
         pointers, sources, descriptors = [], [], []
@@ -183,7 +194,8 @@ class Launcher:
             values += tma.shape + tma.strides
             sources.append(tma.buffer)
             descriptors.append((number, tma.offset, _encoding(tma.tensor.dtype, tma.shape, tma.strides)))
-        config = *(*grid, 1, 1)[:3], layout.binary.threads, 1, 1, layout.binary.shared_bytes, 0, *function.attributes
+        attributes = _attributes(function.pdl, cluster)
+        config = *(*grid, 1, 1)[:3], layout.binary.threads, 1, 1, layout.binary.shared_bytes, 0, *attributes
         try:
             packed = layout.values.pack(*config, *values)
         except OverflowError:  # too large a float becomes infinity

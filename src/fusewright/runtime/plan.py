@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     arguments: dict[str, Any]  # in the kernel's order
     options: dict[str, Any]  # the compiler's
+    cluster: int = 1
 
     @property
     def functions(self) -> list[Any]:
@@ -180,11 +181,12 @@ class Plan:
         num_stages: int | None = None,
         maxnreg: int | None = None,
         pdl: bool = False,
+        cluster: int = 1,
         **arguments: Any,
     ) -> None:
         """Arguments go by name. The fields of a named tuple that is given for a constexpr become constexprs too.
 
-        An empty grid launches nothing.
+        An empty grid launches nothing. `cluster` is a number of consecutive blocks; see `device/cluster.py`.
         """
         names = parameters(kernel.fn)
         if not len(ordered := names | arguments) == len(names) == len(arguments):
@@ -196,7 +198,7 @@ class Plan:
             if value:  # AMD's compiler knows neither of the last two
                 options[name] = value
         if math.prod(grid) > 0:
-            self.steps.append(launch := Launch(kernel, grid, ordered, options))
+            self.steps.append(launch := Launch(kernel, grid, ordered, options, cluster))
             self.launches.append(launch)
 
     def torch(self, function: Callable[..., object], *arguments: Any) -> None:

@@ -69,7 +69,7 @@ class Program:
         for step in plan.steps:
             if isinstance(step, Launch):
                 flat, function = flats[number], self.kernels[number].function if is_direct else None
-                direct = function and driver.Launcher(function, step.grid, flat.leaves, plan).run
+                direct = function and driver.Launcher(function, step.grid, flat.leaves, plan, step.cluster).run
                 steps.append((direct or self._through_triton(step, plan), flat.buffers))
                 number += 1
             elif isinstance(step, Memset) and is_direct and self.kernels[0].function:

@@ -25,6 +25,11 @@ class Target(NamedTuple):
         return self.vendor == "cuda" and int(self.arch) >= 90
 
     @property
+    def has_clusters(self) -> bool:
+        """Whether blocks may be launched in clusters, which run at once and have a barrier."""
+        return self.vendor == "cuda" and int(self.arch) >= 90
+
+    @property
     def has_fp8(self) -> bool:
         """Whether Triton converts e4m3 here. Elsewhere, kernels decode its bits."""
         return self.vendor == "cuda" and int(self.arch) >= 89

@@ -121,7 +121,9 @@ INSTRUCTIONS = {  # each takes the opcode's modifiers and the source operands
     r"shfl\.sync\.bfly\.b32": _butterfly,
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32": _mma,
     r"(cp\.async\.bulk\.)?prefetch\..*|setmaxnreg\..*": None,  # no result depends on these
+    r"barrier\.cluster\..*": None,  # blocks run one by one, so only a cluster's last may rely on it
 }
+CLUSTER_SIZE = 1  # that a kernel sees, as under Triton's own launcher
 
 
 @functools.cache
@@ -148,6 +150,8 @@ def _run(asm, registers, threads):
             return registers[operand]
         if operand.startswith("%nctaid."):
             bits = number(tl.num_programs("xyz".index(operand[-1])))
+        elif operand == "%cluster_nctarank":
+            bits = CLUSTER_SIZE
         elif re.fullmatch(r"\d+\.\d*", operand):
             bits = int(numpy.float32(operand).view(numpy.uint32))
         else:

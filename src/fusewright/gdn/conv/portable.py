@@ -185,8 +185,8 @@ def unsupported(call: Conv | ConvBackward, target: Target) -> str | None:
 
 def choose(call: Conv | ConvBackward, target: Target) -> Config:
     if isinstance(call, Conv):
-        return Config(512, 32, 8, 4)
-    return Config(512, 64 - (call.weight.shape[1] - 1), 8, 4)
+        return Config(512, 16, 16, 4)
+    return Config(512, 128 - (call.weight.shape[1] - 1), 8, 4)
 
 
 def _by_head(plan: Plan, tensor: Tensor) -> tuple[Any, ...]:

@@ -95,7 +95,7 @@ def unsupported(call: GatedNorm | GatedNormBackward, target: Target) -> str | No
 def choose(call: GatedNorm | GatedNormBackward, target: Target) -> Config:
     block_w = padded(call.x.shape[-1])
     num_warps = min(16, max(4, block_w // 512))
-    return Config(max(1, 2048 // block_w), block_w, num_warps, 16 // num_warps * target.num_sms)
+    return Config(max(1, 2048 // block_w), block_w, num_warps, max(1, 12 // num_warps) * target.num_sms)
 
 
 def _merged(tensors: list[Tensor]) -> list[list[int]]:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.gdn.recurrent.api import Recurrent
+from fusewright.gdn.recurrent.api import RECURRENT, Recurrent
 from fusewright.gdn.recurrent.device import advance, l2norm, result, slot_of, view
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.sizes import ceil_div, padded
@@ -67,13 +67,13 @@ def unsupported(call: Recurrent, target: Target) -> str | None:
 
 
 def choose(call: Recurrent, target: Target) -> Config:
-    block_v = padded(call.v.shape[3]) if target.vendor == "interpreter" else 8
+    block_v = padded(call.v.shape[3]) if target.vendor == "interpreter" else 4
     return Config(padded(call.q.shape[3]), block_v, 1)
 
 
 def build(plan: Plan, call: Recurrent, config: Config) -> None:
     (batch, tokens, heads, value_dim), (key_heads, key_dim) = call.v.shape, call.q.shape[2:]
-    views: dict[str, Any] = {name: view(each) for name, each in zip(call._fields[:7], call, strict=False)}
+    views: dict[str, Any] = {name: view(getattr(call, name)) for name in RECURRENT.tensor_names}
     plan.launch(
         recurrent_rule, (batch * heads * ceil_div(value_dim, config.block_v),),
         num_warps=config.num_warps, pdl=plan.target.has_pdl,

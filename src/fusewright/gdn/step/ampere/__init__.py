@@ -28,8 +28,10 @@ def unsupported(call: Step, target: Target) -> str | None:
 def build(plan: Plan, call: Step, config: Config) -> None:
     common = arguments(plan, call)
     common["states"] = call.states, call.states.stride(0) // 4 if len(call.states) > 1 else 0
+    cluster = common["GROUP"] if config.cluster else 1
     plan.launch(
-        backends.load(__package__, "kernel").step_streamed, (len(call.q) * call.q.shape[2],),
-        num_warps=config.num_warps, **common, TOKENS=call.q.shape[1], STAGED=config.staged, EARLY=config.early,
-        BLOCK_G=padded(common["GROUP"]), BLOCK_V=config.block_v, DEPTH=config.depth, PREFETCH=config.prefetch,
+        backends.load(__package__, "kernel").step_streamed, (len(call.q) * call.q.shape[2] * cluster,),
+        num_warps=config.num_warps, cluster=cluster, **common,
+        TOKENS=call.q.shape[1], BLOCK_G=padded(common["GROUP"]), BLOCK_V=config.block_v, DEPTH=config.depth,
+        EARLY=config.early, PREFETCH=config.prefetch, CLUSTER=config.cluster,
     )  # fmt: skip

@@ -10,10 +10,15 @@ class Config(NamedTuple):
     block_v: int  # rows of a state in a tile
     depth: int  # tiles whose loads are under way
     num_warps: int
+    early: int  # of those, the ones that go ahead of the small loads
     prefetch: bool
-    staged: bool = False
-    early: int = 1
+    cluster: bool  # whether each value head has a program of its own
 
 
 def choose(call: Step, target: Target) -> Config:
-    return Config(64, 2, 16, target.has_pdl and len(call.q) * call.q.shape[2] <= target.num_sms)
+    (batch, tokens, key_heads, _), heads = call.q.shape, call.states.shape[1]
+    cluster = target.has_clusters and heads > key_heads and batch * heads <= target.num_sms
+    prefetch = target.has_pdl and batch * heads <= target.num_sms // 2
+    if cluster:
+        return Config(32, 4, 8, 0 if prefetch else 2, prefetch, cluster)
+    return Config(64, 3, 16, 1, prefetch, cluster) if tokens == 1 else Config(32, 3, 8, 2, prefetch, cluster)

@@ -75,7 +75,7 @@ class Recurrent:
 
     def trial(self, problem: dict[str, Any]) -> Trial:
         """Every call starts from the states as they are now."""
-        before = {name: problem[name].clone() for name in ("states", "conv_states") if name in problem}
+        before: Tensors = {name: problem[name].clone() for name in ("states", "conv_states") if name in problem}
 
         def call() -> Tensors:
             pools = {name: problem[name].copy_(values) for name, values in before.items()}
@@ -136,7 +136,7 @@ class Step(Recurrent):
         return gdn.step(**problem, **self._options, eps=EPS)
 
     def _exact(self, wide: dict[str, Any]) -> Tensor:
-        fields = dict.fromkeys(("positions", "conv_bias")) | wide
+        fields: dict[str, Any] = dict.fromkeys(("positions", "conv_bias")) | wide
         return step_reference.step(step_api.Step(**fields, **self._options, scale=self.key_dim**-0.5, eps=EPS))[0]
 
     def case(self, name: str) -> CheckCase:
