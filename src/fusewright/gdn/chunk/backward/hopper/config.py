@@ -10,8 +10,8 @@ class Config(NamedTuple):
     scan_rows: int  # of a state, in one block
     stages: int
     reverse_stages: int
-    prefetch: int = 0
-    registers: int = 240
+    prefetch: bool = True
+    staged: bool = True
     prepare_registers: int = 168
 
 

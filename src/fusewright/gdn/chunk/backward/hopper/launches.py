@@ -58,7 +58,9 @@ def _qk(plan: Plan, steps: Steps, config: Config) -> None:
         **{f"{name}_desc": _tokens(plan, tensor, TILE) for name, tensor in tensors.items()},
         states_desc=plan.tma(steps.states, (1, DIM, DIM)),
         d_states_desc=plan.tma(steps.d_states, (1, DIM, DIM)),
-        levels_desc=_vectors(plan, steps.levels),
+        levels_desc=plan.tma(steps.levels.view(-1), (TILE,), swizzle=0),
+        dq_desc=_tokens(plan, steps.dq, TILE),
+        dk_desc=_tokens(plan, steps.dk, TILE),
         prefetched=tuple(map(strided, tensors.values())),
         dq=steps.dq,
         dk=steps.dk,
@@ -67,7 +69,7 @@ def _qk(plan: Plan, steps: Steps, config: Config) -> None:
         table=steps.table,
         items=items,
         PREFETCH=config.prefetch,
-        REGISTERS=config.registers,
+        STAGED=config.staged,
     )
 
 

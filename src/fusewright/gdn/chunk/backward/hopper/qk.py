@@ -15,22 +15,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from fusewright.device.hopper import (
     consumer_release,
-    consumer_wait,
     make_barriers,
     make_pipeline,
-    prefetch,
-    producer_acquire,
     store_layout,
     wgmma_layout,
 )
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.device.versions import barrier, tma_load
+from fusewright.device.versions import barrier, tma_load, tma_store
 from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, tile_at
 from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
@@ -50,6 +48,7 @@ from fusewright.gdn.chunk.tiles import (
 class Buffer(NamedTuple):
     tile: Any
     pipeline: Any
+    slot: Any
 
 
 class Inputs(NamedTuple):
@@ -66,44 +65,68 @@ class Inputs(NamedTuple):
 
 
 @gluon.jit
-def _buffer(descriptor):
-    return Buffer(allocate(descriptor, 1), make_pipeline(1, 1, 2))
+def _buffer(descriptor, SLOTS: gl.constexpr = 1):
+    return allocate(descriptor, SLOTS), make_pipeline(SLOTS, 1, 2)
+
+
+@gluon.jit
+def _at(buffer, slot):
+    return Buffer(buffer[0], buffer[1], slot)
+
+
+@gluon.jit
+def _named(shared):
+    vectors, upstream, errors, state, d_state, levels = shared
+    q, k, d_out, dv = _at(vectors, 0), _at(vectors, 1), _at(upstream, 0), _at(upstream, 1)
+    return Inputs(q, k, _at(errors, 0), dv, d_out, _at(state, 0), _at(d_state, 0), levels)
+
+
+@gluon.jit
+def _wait(buffer, turn):
+    mbarrier.wait(buffer.pipeline.full.index(buffer.slot), turn & 1)
+
+
+@gluon.jit
+def _release(buffer):
+    consumer_release(buffer.pipeline, buffer.slot)
 
 
 @gluon.jit
 def _fetch(descriptor, buffer, turn, index, row, MORE_BYTES: gl.constexpr = 0):
-    arrival = buffer.pipeline.full.index(producer_acquire(buffer.pipeline, turn))
+    mbarrier.wait(buffer.pipeline.free.index(buffer.slot), (turn + 1) & 1)  # a fresh barrier passes this
+    arrival = buffer.pipeline.full.index(buffer.slot)
     mbarrier.expect(arrival, descriptor.block_type.nbytes + MORE_BYTES)
-    tma_load(descriptor, [index, row, 0], arrival, buffer.tile.index(0))
+    tma_load(descriptor, [index, row, 0], arrival, buffer.tile.index(buffer.slot))
     return arrival
 
 
 @gluon.jit
-def _prefetch(tensor, row, count, head, HOW: gl.constexpr):
-    start, row_stride, head_stride = tensor
-    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0])) ^ fresh_zero()
-    pointers = start + (row + rows).to(gl.int64) * row_stride + gl.cast(head, gl.int64) * head_stride
-    if HOW == 0:
-        prefetch(pointers, 2 * DIM, rows < count)
-    else:
-        pointers = (
-            start
-            + (row + gl.minimum(rows, count - 1)).to(gl.int64) * row_stride
-            + gl.cast(head, gl.int64) * head_stride
-        )
-        for part in gl.static_range(1 << HOW):
-            gl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1];", "=r,l", [pointers + part * (DIM >> HOW)], gl.int32, False, 1
-            )
+def _drain(descriptor, buffer, round, key_head, row):
+    """Stores the gradient that the consumers left in the place of the last round's q or k."""
+    mbarrier.wait(buffer.pipeline.free.index(buffer.slot), (round + 1) & 1)
+    tma_store(descriptor, [key_head, row, 0], buffer.tile.index(buffer.slot))
+    tma.store_wait(0)
 
 
 @gluon.jit
-def _produce(sources, buffers, tensors, work, PREFETCH: gl.constexpr, SPEC: gl.constexpr):
+def _prefetch(tensor, row, count, head):
+    start, row_stride, head_stride = tensor
+    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0])) ^ fresh_zero()
+    pointers = (
+        start + (row + gl.minimum(rows, count - 1)).to(gl.int64) * row_stride + gl.cast(head, gl.int64) * head_stride
+    )
+    for line in gl.static_range(2):
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers + line * 64], gl.int32, False, 1)
+
+
+@gluon.jit
+def _produce(sources, targets, shared, tensors, work, PREFETCH: gl.constexpr, STAGED: gl.constexpr, SPEC: gl.constexpr):
     """It refills the buffers in the order in which they become free."""
+    buffers = _named(shared)
     q, k, errors, dv, d_out = tensors
     table, tokens, items = work
     GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
-    round = 0
+    round, last_row, last_count, last_head = 0, 0, 0, 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
         row, count = tile_at(table, slot, tokens)
@@ -111,34 +134,34 @@ def _produce(sources, buffers, tensors, work, PREFETCH: gl.constexpr, SPEC: gl.c
             for member in range(GROUP):
                 head, turn = key_head * GROUP + member, round * GROUP + member
                 entry = slot * SPEC.heads + head
-                if PREFETCH % 4 == 3:
-                    _prefetch(errors, row, count, head, PREFETCH // 4)
-                    _prefetch(d_out, row, count, head, PREFETCH // 4)
                 _fetch(sources.state, buffers.state, turn, entry, 0)
-                if PREFETCH % 4 == 1 or PREFETCH % 4 == 2:
-                    _prefetch(errors, row, count, head, PREFETCH // 4)
-                if PREFETCH % 4 == 2:
-                    _prefetch(d_out, row, count, head, PREFETCH // 4)
-                if PREFETCH % 4 > 0 and member == 0:
-                    _prefetch(k, row, count, key_head, PREFETCH // 4)
-                    _prefetch(q, row, count, key_head, PREFETCH // 4)
+                if PREFETCH:
+                    _prefetch(errors, row, count, head)
+                    if member == 0:
+                        _prefetch(k, row, count, key_head)
+                        _prefetch(q, row, count, key_head)
                 _fetch(sources.d_state, buffers.d_state, turn, entry, 0)
-                if PREFETCH % 4 > 1:
-                    _prefetch(dv, row, count, head, PREFETCH // 4)
                 _fetch(sources.d_out, buffers.d_out, turn, head, row)
                 arrival = _fetch(sources.errors, buffers.errors, turn, head, row, 4 * TILE * 4)
-                for part in gl.static_range(2):
-                    tma_load(sources.levels, [(2 * entry + part) * 2 * TILE], arrival, buffers.levels.index(part))
+                for part in gl.static_range(4):
+                    tma_load(sources.levels, [(4 * entry + part) * TILE], arrival, buffers.levels.index(part))
                 _fetch(sources.dv, buffers.dv, turn, head, row)
                 if member == 0:
+                    if STAGED and last_count == TILE:
+                        _drain(targets[1], buffers.k, round, last_head, last_row)
                     _fetch(sources.k, buffers.k, round, key_head, row)
+                    if STAGED and last_count == TILE:
+                        _drain(targets[0], buffers.q, round, last_head, last_row)
                     _fetch(sources.q, buffers.q, round, key_head, row)
-            round += 1
+            round, last_row, last_count, last_head = round + 1, row, count, key_head
+    if STAGED and last_count == TILE:
+        _drain(targets[1], buffers.k, round, last_head, last_row)
+        _drain(targets[0], buffers.q, round, last_head, last_row)
 
 
 @gluon.jit
 def _whole(buffer):
-    return matrix(buffer.tile, fresh_zero())
+    return matrix(buffer.tile, buffer.slot + fresh_zero())
 
 
 @gluon.jit
@@ -152,9 +175,9 @@ def _values(buffer, HALF: gl.constexpr):
 
 
 @gluon.jit
-def _level(buffers, ROW: gl.constexpr, HALF: gl.constexpr, AXIS: gl.constexpr, COLUMNS: gl.constexpr):
+def _level(buffers, row, HALF: gl.constexpr, AXIS: gl.constexpr, COLUMNS: gl.constexpr):
     """64 tokens' levels, along that axis of a product with so many columns."""
-    vector = buffers.levels.index(ROW // 2).slice(ROW % 2 * TILE + HALF * CHUNK, CHUNK)
+    vector = buffers.levels.index(row).slice(HALF * CHUNK, CHUNK)
     return gl.expand_dims(vector.load(gl.SliceLayout(1 - AXIS, wgmma_layout(COLUMNS))), 1 - AXIS)
 
 
@@ -167,7 +190,8 @@ def _start_scores(left, right, HALF: gl.constexpr, OTHER: gl.constexpr):
 def _weigh(
     scores,
     buffers,
-    LEVEL: gl.constexpr,
+    keys,
+    sign,
     READER: gl.constexpr,
     WRITER: gl.constexpr,
     TRANSPOSED: gl.constexpr,
@@ -175,17 +199,14 @@ def _weigh(
 ):
     """Both ways round must give the same bits but for beta's power, so that they cancel in the gradient of g."""
     AXIS: gl.constexpr = 1 if TRANSPOSED else 0  # of the readers
-    exponents = _level(buffers, LEVEL, READER, AXIS, CHUNK) - _level(
+    exponents = _level(buffers, keys, READER, AXIS, CHUNK) - _level(
         buffers, common.WRITE_LEVEL, WRITER, 1 - AXIS, CHUNK
     )
     if READER == WRITER:
-        FIRST: gl.constexpr = 0 if LEVEL == common.QUERY_LEVEL else 1  # a query also reads its own token's write
-        own, fixed = diagonals()
-        exponents = gl.where(own <= fixed - FIRST if TRANSPOSED else own >= fixed + FIRST, exponents, float("-inf"))
+        own, fixed = diagonals()  # a query also reads its own token's write, and a key does not
+        exponents = gl.where(own + keys <= fixed if TRANSPOSED else own - keys >= fixed, exponents, float("-inf"))
     scores *= gl.exp2(exponents)
-    if not TRANSPOSED:
-        scores *= _level(buffers, common.POWER, WRITER, 1, CHUNK)
-    scores *= SPEC.sign if LEVEL == common.QUERY_LEVEL else -1.0
+    scores *= sign if TRANSPOSED else _level(buffers, common.POWER, WRITER, 1, CHUNK) * sign
     DTYPE: gl.constexpr = buffers.k.tile.dtype
     operands = (as_operand(narrow(scores, DTYPE), wgmma_layout(DIM)),)
     if READER != WRITER and DTYPE == gl.bfloat16 and SPEC.exact:
@@ -201,9 +222,9 @@ def _start_adding(total, operands, vectors):
 
 
 @gluon.jit
-def _store_dot(dots, ROW: gl.constexpr, products):
+def _store_dot(dots, row, products):
     sums = gl.sum(products, 1)
-    gl.store(dots + ROW * TILE + gl.arange(0, CHUNK, sums.type.layout), sums)
+    gl.store(dots + row * TILE + gl.arange(0, CHUNK, sums.type.layout), sums)
 
 
 @gluon.jit
@@ -233,39 +254,37 @@ def _unpack(pairs, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _reads(buffers, dots, round, turn, KEYS: gl.constexpr, HALF: gl.constexpr, SPEC: gl.constexpr):
-    """The gradient of the queries, or that of the keys where they read the state."""
-    LEVEL: gl.constexpr = common.KEY_LEVEL if KEYS else common.QUERY_LEVEL
-    upstream, own = buffers.dv if KEYS else buffers.d_out, buffers.k if KEYS else buffers.q
-    consumer_wait(upstream.pipeline, turn)
-    total = start_product(_half(upstream, HALF), _whole(buffers.state))
-    if KEYS:
-        consumer_wait(buffers.d_state.pipeline, turn)
+def _reads(buffers, dots, round, turn, keys, HALF: gl.constexpr, SPEC: gl.constexpr):
+    """The gradient of the queries, or with `keys` 1 that of the keys where they read the state.
+
+    `keys` is also the slot of their tiles, and the row of their levels and of their dot products.
+    """
+    upstream, own, sign = _at(buffers.d_out, keys), _at(buffers.q, keys), gl.where(keys == 1, -1.0, SPEC.sign)
+    if keys == 1:
+        _wait(buffers.d_state, turn)
         _store_dot(dots, common.STATE_DOT, _values(buffers.state, HALF) * _values(buffers.d_state, HALF))
-    else:
-        consumer_wait(buffers.errors.pipeline, turn)
+    _wait(upstream, turn)
+    total = start_product(_half(upstream, HALF), _whole(buffers.state))
+    _wait(buffers.errors, turn)
     pending = _start_scores(upstream, buffers.errors, HALF, HALF)
-    factors = gl.exp2(_level(buffers, LEVEL, HALF, 0, DIM)) * (-1.0 if KEYS else SPEC.sign)
+    factors = gl.exp2(_level(buffers, keys, HALF, 0, DIM)) * sign
     total = warpgroup_mma_wait(1, deps=[total]) * factors
-    if KEYS:
-        consumer_release(buffers.state.pipeline, 0)
     scores = warpgroup_mma_wait(0, deps=[pending])
-    if KEYS:
+    if keys == 1:
+        _release(buffers.state)
         own_part, fixed = diagonals()
         _store_dot(dots, common.ERROR_DOT, gl.where(own_part == fixed, scores, 0.0))
-    operands = _weigh(scores, buffers, LEVEL, HALF, HALF, False, SPEC)
+    operands = _weigh(scores, buffers, keys, sign, HALF, HALF, False, SPEC)
     if HALF == 1:
         pending = _start_scores(upstream, buffers.errors, 1, 0)
-    if not KEYS:
-        consumer_wait(buffers.k.pipeline, round)
+    _wait(buffers.k, round)
     total = _start_adding(total, operands, _half(buffers.k, HALF))
     if HALF == 1:
-        earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, LEVEL, 1, 0, False, SPEC)
+        earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, keys, sign, 1, 0, False, SPEC)
         total, operands = _start_adding(total, earlier, _half(buffers.k, 0)), operands + earlier
     total = warpgroup_mma_wait(0, deps=(total,) + operands)[0]
-    if not KEYS:
-        consumer_wait(buffers.q.pipeline, round)
-    _store_dot(dots, common.READ_DOT if KEYS else common.QUERY_DOT, total * _values(own, HALF))
+    _wait(buffers.q, round)
+    _store_dot(dots, keys, total * _values(own, HALF))
     return total
 
 
@@ -278,17 +297,17 @@ def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
     factors = gl.exp2(last_level - _level(buffers, common.WRITE_LEVEL, HALF, 0, DIM))
     powers = _level(buffers, common.POWER, HALF, 0, DIM)
     total = warpgroup_mma_wait(1, deps=[total]) * factors
-    consumer_release(buffers.d_state.pipeline, 0)
+    _release(buffers.d_state)
     _store_dot(dots, common.LATER_DOT, total * _values(buffers.k, HALF))
     running = ()
     for part in gl.static_range(2 * CHUNKS):
         scores = warpgroup_mma_wait(len(running), deps=[pending])
         if part == CHUNKS - 1:
-            consumer_release(buffers.d_out.pipeline, 0)
+            _release(buffers.d_out)
         if part < CHUNKS:
-            operands = _weigh(scores, buffers, common.QUERY_LEVEL, HALF + part, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, 0, SPEC.sign, HALF + part, HALF, True, SPEC)
         else:
-            operands = _weigh(scores, buffers, common.KEY_LEVEL, HALF + part - CHUNKS, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, 1, -1.0, HALF + part - CHUNKS, HALF, True, SPEC)
         if part > 0:
             total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
         if part + 1 < 2 * CHUNKS:
@@ -296,29 +315,37 @@ def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
             pending = _start_scores(buffers.errors, upstream, HALF, HALF + (part + 1) % CHUNKS)
         readers = _half(buffers.q if part < CHUNKS else buffers.k, HALF + part % CHUNKS)
         total, running = _start_adding(total, operands, readers), operands
-    consumer_release(buffers.errors.pipeline, 0)
-    mbarrier.arrive(buffers.dv.pipeline.free.index(0))
+    _release(buffers.errors)
+    mbarrier.arrive(buffers.dv.pipeline.free.index(buffers.dv.slot))
     total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
     _store_dot(dots, common.WRITE_DOT, total * _values(buffers.k, HALF))
     return total * powers
 
 
 @gluon.jit
+def _join(joined, joins):
+    """Waits for the other consumer, and counts."""
+    barrier()
+    mbarrier.arrive(joined.index(0))
+    mbarrier.wait(joined.index(0), joins & 1)
+    return joins + 1
+
+
+@gluon.jit
 def _clear(buffer, turn, count, HALF: gl.constexpr):
-    consumer_wait(buffer.pipeline, turn)
+    _wait(buffer, turn)
     clear_rows(_half(buffer, HALF), count - HALF * CHUNK)
 
 
 @gluon.jit
 def _finish(pairs, buffer, HALF: gl.constexpr, SPEC: gl.constexpr):
-    """Releases q or k. An l2norm takes away the part of the gradient that lies along the vector."""
+    """An l2norm takes away the part of the gradient that lies along the vector."""
     DTYPE: gl.constexpr = buffer.tile.dtype
     gradient = _unpack(pairs, DTYPE)
     if SPEC.l2norm:
         own = _values(buffer, HALF)
         gradient -= own * (gl.sum(own * gradient, 1) / (gl.sum(own * own, 1) + L2NORM_EPS))[:, None]
-    consumer_release(buffer.pipeline, 0)
-    return gradient.to(DTYPE)
+    return narrow(gradient, DTYPE)
 
 
 @gluon.jit
@@ -332,12 +359,13 @@ def _store(target, gradient, row, count, key_head, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _consume(buffers, cleared, tensors, work, HALF: gl.constexpr, SPEC: gl.constexpr):
+def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.constexpr, SPEC: gl.constexpr):
+    buffers = _named(shared)
     dq, dk, all_dots, last_levels = tensors
     table, tokens, items = work
     GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
     DTYPE: gl.constexpr = buffers.k.tile.dtype
-    round, clearings = 0, 0
+    round, joins = 0, 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
         row, count = tile_at(table, slot, tokens)
@@ -356,17 +384,27 @@ def _consume(buffers, cleared, tensors, work, HALF: gl.constexpr, SPEC: gl.const
                         _clear(buffers.k, round, count, HALF)
                         _clear(buffers.q, round, count, HALF)
                     fence_async_shared()
-                    barrier()
-                    mbarrier.arrive(cleared.index(0))
-                    mbarrier.wait(cleared.index(0), clearings & 1)
-                    clearings += 1
-                consumer_wait(buffers.state.pipeline, turn)
-                dq_sum = _pack(_reads(buffers, dots, round, turn, False, HALF, SPEC) + _unpack(dq_sum, DTYPE), DTYPE)
-                dk_sum = _pack(_reads(buffers, dots, round, turn, True, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
+                    joins = _join(joined, joins)
+                _wait(buffers.state, turn)
+                for keys in range(2 + fresh_zero()):  # unrolled, the kernel would outgrow the instruction cache
+                    gradient = _reads(buffers, dots, round, turn, keys, HALF, SPEC) + _unpack(dq_sum, DTYPE)
+                    dq_sum, dk_sum = dk_sum, _pack(gradient, DTYPE)  # they trade places twice
                 dk_sum = _pack(_writes(buffers, dots, last_level, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
-            first, own_count = row + HALF * CHUNK, count - HALF * CHUNK
-            _store(dk, _finish(dk_sum, buffers.k, HALF, SPEC), first, own_count, key_head, SPEC)
-            _store(dq, _finish(dq_sum, buffers.q, HALF, SPEC), first, own_count, key_head, SPEC)
+            if STAGED and count == TILE:
+                joins = _join(joined, joins)  # neither consumer still reads q or k
+                for keys in range(1, fresh_zero() - 1, -1):
+                    own = _at(buffers.q, keys)
+                    _half(own, HALF).store(_finish(dk_sum, own, HALF, SPEC))
+                    fence_async_shared()
+                    _release(own)
+                    dk_sum = dq_sum
+            else:
+                for keys in range(1, fresh_zero() - 1, -1):
+                    own = _at(buffers.q, keys)
+                    gradient = _finish(dk_sum, own, HALF, SPEC)
+                    _release(own)
+                    _store(dk if keys == 1 else dq, gradient, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
+                    dk_sum = dq_sum
             round += 1
 
 
@@ -380,6 +418,8 @@ def gdn_backward_qk(
     states_desc,
     d_states_desc,
     levels_desc,
+    dq_desc,
+    dk_desc,
     prefetched,
     dq,
     dk,
@@ -389,31 +429,33 @@ def gdn_backward_qk(
     tokens,
     items,
     PREFETCH: gl.constexpr,
-    REGISTERS: gl.constexpr,
+    STAGED: gl.constexpr,
     SPEC: gl.constexpr,
 ):
     """An item is a tile's slot and a key head. `prefetched` has the first five tensors, each with its two strides."""
     sources = Inputs(q_desc, k_desc, errors_desc, dv_desc, d_out_desc, states_desc, d_states_desc, levels_desc)
-    buffers = Inputs(
-        _buffer(q_desc),
-        _buffer(k_desc),
+    levels = gl.allocate_shared_memory(gl.float32, [4, TILE], levels_desc.layout)
+    buffers = (
+        _buffer(q_desc, 2),
+        _buffer(dv_desc, 2),
         _buffer(errors_desc),
-        _buffer(dv_desc),
-        _buffer(d_out_desc),
         _buffer(states_desc),
-        _buffer(d_states_desc),
-        gl.allocate_shared_memory(gl.float32, [2, 2 * TILE], levels_desc.layout),
+        _buffer(states_desc),
+        levels,
     )
-    cleared = make_barriers(1, 2)
+    joined = make_barriers(1, 2)
     fence_async_shared()
     pdl_wait(SPEC.pdl)
     pdl_launch_dependents(SPEC.pdl)
     gl.warp_specialize(
         [
-            (_consume, (buffers, cleared, (dq, dk, dots, last_levels), (table, tokens, items), 0, SPEC)),
-            (_consume, (buffers, cleared, (dq, dk, dots, last_levels), (table, tokens, items), 1, SPEC)),
-            (_produce, (sources, buffers, prefetched, (table, tokens, items), PREFETCH, SPEC)),
+            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 0, STAGED, SPEC)),
+            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 1, STAGED, SPEC)),
+            (
+                _produce,
+                (sources, (dq_desc, dk_desc), buffers, prefetched, (table, tokens, items), PREFETCH, STAGED, SPEC),
+            ),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[REGISTERS, 504 - 2 * REGISTERS],
+        worker_num_regs=[240, 24],
     )
