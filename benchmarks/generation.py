@@ -147,12 +147,27 @@ def read_rate(device: torch.device) -> float:
     return 8 * source.nbytes / min(laps["read"]["turns"]) * 1e3
 
 
+@contextlib.contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    """A packed model's forward on the same weights, which all stay where they are."""
+    held = [(parameter, parameter.data) for parameter in model.parameters()]
+    try:
+        for parameter, data in held:
+            parameter.data = data.float()
+        with mock.patch.object(model.get_input_embeddings(), "dtype", torch.float32):
+            yield
+    finally:
+        for parameter, data in held:
+            parameter.data = data
+
+
 @torch.no_grad()
 def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
     """Compares a replayed step's logits with the model's own forward, and with that forward after another history.
 
     Where the two choose other experts for any token, as at a near tie, the forward takes our choice. In a deep random
     model each such flip causes more, until even two runs of plain PyTorch in different dtypes have little in common.
+    Random delta nets magnify any rounding, so for them both sides are also compared with the forward in fp32.
     """
     device, tokens, calls, flips = ids.device, ids[:, 0].clone(), defaultdict(list), []
     decoder, _, obstacle = make_decoder(model, row.batch, row.context + NEW_TOKENS["ours"], row.cache, True)
@@ -182,9 +197,11 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
         their_ids[differs], their_weights[differs] = our_ids[differs], our_weights[differs]
         flips.append(bool(differs[-1]))
 
-    def gap(history: Tensor) -> float:
-        theirs = model(history[None], use_cache=False, logits_to_keep=1).logits[0, -1].float()
-        return ((logits[-1] - theirs).norm() / theirs.norm()).item()
+    def forward(history: Tensor) -> Tensor:
+        return model(history[None], use_cache=False, logits_to_keep=1).logits[0, -1].float()
+
+    def gap(found: Tensor, theirs: Tensor) -> float:
+        return ((found - theirs).norm() / theirs.norm()).item()
 
     with hooked(note), mock.patch.object(decoder.decoder, "states", wraps=decoder.decoder.states) as states:
         logits = decoder.prefill(list(ids[:, :-CHECKED_STEPS].cpu())).clone()
@@ -199,10 +216,15 @@ def examine(model: Any, row: Row, ids: Tensor, profile: bool) -> dict[str, Any]:
             for experts, route in routes.items():
                 taken[experts].append([part[-1:].clone() for part in route])
     with hooked(follow):
-        figures: dict[str, Any] = dict(logit_gap=gap(ids[-1]))
+        figures: dict[str, Any] = dict(logit_gap=gap(logits[-1], rounded := forward(ids[-1])))
+        figures["layers_routed_otherwise"] = sum(flips)
+        if any(block.mixer.recurrent_size for block in decoder.decoder.blocks):
+            with in_fp32(model):
+                exact = forward(ids[-1])
+            figures |= dict(logit_gap_to_fp32=gap(logits[-1], exact), forwards_gap_to_fp32=gap(rounded, exact))
     other = torch.cat([(ids[-1, :-1] + 1) % model.config.vocab_size, ids[-1, -1:]])
     experts = sum(len(chosen.unique()) for chosen, _ in routes.values()) / max(len(routes), 1)
-    figures |= dict(layers_routed_otherwise=sum(flips), logit_gap_to_another_history=gap(other))
+    figures |= dict(logit_gap_to_another_history=gap(logits[-1], forward(other)))
     figures |= dict(experts_read_in_a_layer=experts, bytes_read=bytes_read(model, decoder.decoder, row, experts))
     return figures | (dict(kernels=kernel_times(advance, device)) if profile else {})
 
@@ -310,6 +332,13 @@ def floor_table(rows: dict[str, Any]) -> dict[str, Any]:
     return dict(tables=[dict(title=title, rows=found)])
 
 
+def agrees(figures: dict[str, Any]) -> bool:
+    """With the forward in bf16; or with that in fp32, within twice the error that the forward has in bf16."""
+    if "logit_gap_to_fp32" in figures:
+        return figures["logit_gap_to_fp32"] <= 2 * figures["forwards_gap_to_fp32"]
+    return figures.get("logit_gap", 0) <= MAX_GAP
+
+
 def show(name: str, contender: str, figures: dict[str, Any]) -> None:
     for each in figures.get("kernels", ()):
         print("  {adds:8.1f} µs added, {microseconds:8.1f} in all, {launches:5.0f} × {kernel}".format(**each))
@@ -358,7 +387,7 @@ def main(
             except Exception as error:
                 traceback.print_exc()
                 figures |= dict(error=f"{type(error).__name__}: {error}"[:300])
-            if each != "compiled" and ("error" in figures or not figures.get("logit_gap", 0) <= MAX_GAP):
+            if each != "compiled" and ("error" in figures or not agrees(figures)):
                 failed.append(f"{name} {each}")
             show(name, each, figures)
             rows[name] = rows.get(name, {}) | case._asdict() | {each: figures}
@@ -368,7 +397,7 @@ def main(
             gc.collect()
             torch.cuda.empty_cache()
     if failed:
-        raise SystemExit(f"Failed, or further than {MAX_GAP} from the model's forward: {', '.join(failed)}")
+        raise SystemExit(f"Failed, or too far from the model's forward: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

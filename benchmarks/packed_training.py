@@ -27,6 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import fusewright
 from fusewright import models
 from fusewright.harness import environment
+from fusewright.runtime.sizes import padded
 
 ONE_BILLION = dict(
     hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=8,
@@ -45,7 +46,7 @@ SMALL = dict(
     hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1,
     vocab_size=256, full_attention_interval=2,
 )  # fmt: skip
-DOCUMENTS, LOSS_ROWS = (32, 8, 2), 4096
+DOCUMENTS, LOSS_LOGITS = (32, 8, 2), 2**29
 MAX_GRADIENT_GAP = 0.1  # between two bf16 runs through every layer
 
 app = typer.Typer(add_completion=False)
@@ -55,7 +56,8 @@ def backpropagate(model: Any, ids: torch.Tensor, positions: torch.Tensor, **boun
     hidden = model.model(input_ids=ids[None], position_ids=positions[None], use_cache=False, **bounds)[0][0]
     labels = ids.masked_fill(positions == 0, -100).roll(-1)
     count, total, gradients = (labels >= 0).sum(), torch.zeros((), device=ids.device), []
-    for rows, wanted in zip(hidden.detach().split(LOSS_ROWS), labels.split(LOSS_ROWS), strict=True):
+    size = LOSS_LOGITS // padded(model.config.vocab_size)
+    for rows, wanted in zip(hidden.detach().split(size), labels.split(size), strict=True):
         logits = model.lm_head(rows.requires_grad_()).float()
         loss = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum") / count
         loss.backward()

@@ -18,6 +18,7 @@ from fusewright.models.layers.sparse import DenseRouter, SparseBlock
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}  # theirs, and ours
 MAX_FUSED_ROUTER_TOKENS = 16
+MAX_FUSED_LOGITS = 4096  # with more, a GEMM of its own is faster
 
 Update = tuple[Tensor, Tensor | None]  # the output is the sum of the two
 
@@ -164,7 +165,7 @@ class MoE:
 
     def _through_all(self, experts: Any, hidden: Residual, norm: Norm, batch: Batch) -> Tensor:
         count, logits = experts.down_proj.shape[0], None
-        if batch.tokens.shape[0] <= MAX_FUSED_ROUTER_TOKENS:
+        if (tokens := batch.tokens.shape[0]) <= MAX_FUSED_ROUTER_TOKENS and tokens * count <= MAX_FUSED_LOGITS:
             x, logits = hidden.projected(norm, self._all_gates[:count], None, self._dtype)
         else:
             x = hidden.normed(norm)

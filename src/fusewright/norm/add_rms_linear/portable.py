@@ -56,6 +56,8 @@ def choose(call: AddRmsLinear, target: Target) -> Config:
     (tokens, width), rows = call.update.shape, len(call.projection)
     block = padded(width)
     block_n = 2 if tokens * rows <= 2 * target.num_sms or block > 4096 else 8
+    if block_n == 8 and tokens * rows <= 4 * target.num_sms:
+        block_n = 4
     each = 256 if block_n == 2 else 512  # columns of a warp. Every warp's sums of the rows must be added up
     return Config(block, block_n, num_warps=min(16, max(1, block // each)))
 
