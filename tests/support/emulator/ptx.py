@@ -119,6 +119,7 @@ INSTRUCTIONS = {  # each takes the opcode's modifiers and the source operands
     r"vote\.sync\.any\.pred": lambda modifiers, votes, _: votes.reshape(-1, 32).any(1).repeat(32),
     r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": _transpose,
     r"shfl\.sync\.bfly\.b32": _butterfly,
+    r"shfl\.sync\.idx\.b32": lambda modifiers, values, lanes, *_: values[numpy.arange(len(values)) & ~31 | lanes & 31],
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32": _mma,
     r"(cp\.async\.bulk\.)?prefetch\..*|setmaxnreg\..*": None,  # no result depends on these
     r"barrier\.cluster\..*": None,  # blocks run one by one, so only a cluster's last may rely on it

@@ -38,7 +38,7 @@ def _as_tensors(strides):
 @gluon.jit(do_not_specialize=["has_initial", "tokens", "heads", "group", "segments"])
 def gdn_forward(
     q_desc, k_desc, v_desc, out_desc, out, gates, cu_seqlens, initial_state, maps, final_state, has_initial,
-    scale, tokens, heads, group, segments, share, SPEC: gl.constexpr,
+    scale, tokens, heads, group, segments, SPEC: gl.constexpr,
 ):  # fmt: skip
     """`maps` is [sequences × heads, segments − 1, 256, 128]. With outputs, each B is the state after its segment."""
     buffers = allocate(k_desc, v_desc, SPEC)
@@ -55,16 +55,10 @@ def gdn_forward(
         part += 2 * (part >= 2).to(gl.int32)
         segment, column = part // 4, part % 4 * 64
     span = common.span_of(cu_seqlens, number // heads, tokens)
-    chunks, silent = (span.end - span.start + CHUNK - 1) // CHUNK, segment * 0
-    if SPEC.catches_up:
-        cut = (chunks.to(gl.float32) * share).to(gl.int32)
-        start, end = span.start, gl.where(segment == 0, span.start + cut * CHUNK, span.end)
-        silent, starts_sequence = segment * cut, segment >= 0
-    else:
-        length = (chunks + segments - 1) // segments * CHUNK
-        start, starts_sequence = gl.minimum(span.start + segment * length, span.end), segment == 0
-        end = gl.minimum(start + length, span.end)
-    work = Work(span.batch, number % heads, column, start, end, (end - start + CHUNK - 1) // CHUNK, silent)
+    length = ((span.end - span.start + CHUNK - 1) // CHUNK + segments - 1) // segments * CHUNK
+    start = gl.minimum(span.start + segment * length, span.end)
+    end, starts_sequence = gl.minimum(start + length, span.end), segment == 0
+    work = Work(span.batch, number % heads, column, start, end, (end - start + CHUNK - 1) // CHUNK)
 
     own = number.to(gl.int64) * (DIM * DIM)
     own_map = maps + (number.to(gl.int64) * (segments - 1) + segment) * (2 * DIM * DIM)
@@ -78,38 +72,12 @@ def gdn_forward(
     out, key_head = (out, tokens, heads), work.head // group
     strides = _as_tensors(gates.g_strides), _as_tensors(gates.beta_strides)
     gates = common.Gates(gates.g, gates.beta, strides[0], strides[1], gates.a_log, gates.dt_bias, gates.max_beta)
-    if SPEC.scanners == 2 and not SPEC.swap:
+    if SPEC.scanners == 2:
         gl.warp_specialize(
             [
                 (scan, (out_desc, out, states, buffers, work, 0, SPEC)),
                 (scan, (out_desc, out, states, buffers, work, 1, SPEC)),
                 (prepare, (buffers, work, scale, 0, SPEC)),
-                (activate, (gates, buffers, work, 0, SPEC)),
-                (activate, (gates, buffers, work, 1, SPEC)),
-                (load, (q_desc, k_desc, v_desc, buffers, work, key_head, SPEC)),
-            ],
-            worker_num_warps=[4, 4, 1, 1, 1],
-            worker_num_regs=SPEC.registers,
-        )
-    elif SPEC.scanners == 2:
-        gl.warp_specialize(
-            [
-                (prepare, (buffers, work, scale, 0, SPEC)),
-                (scan, (out_desc, out, states, buffers, work, 0, SPEC)),
-                (scan, (out_desc, out, states, buffers, work, 1, SPEC)),
-                (activate, (gates, buffers, work, 0, SPEC)),
-                (activate, (gates, buffers, work, 1, SPEC)),
-                (load, (q_desc, k_desc, v_desc, buffers, work, key_head, SPEC)),
-            ],
-            worker_num_warps=[4, 4, 1, 1, 1],
-            worker_num_regs=SPEC.registers,
-        )
-    elif SPEC.swap:
-        gl.warp_specialize(
-            [
-                (prepare, (buffers, work, scale, 0, SPEC)),
-                (prepare, (buffers, work, scale, 1, SPEC)),
-                (scan, (out_desc, out, states, buffers, work, 0, SPEC)),
                 (activate, (gates, buffers, work, 0, SPEC)),
                 (activate, (gates, buffers, work, 1, SPEC)),
                 (load, (q_desc, k_desc, v_desc, buffers, work, key_head, SPEC)),

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from fusewright.device.hopper import wgmma_layout
-from fusewright.gdn.chunk.tiles import as_operand, narrow
+from fusewright.gdn.chunk.tiles import as_operand, fresh_zero, narrow
 
 FP16_ONE = gl.constexpr(0x3C00)
 
@@ -91,9 +91,36 @@ def _bits(is_low, is_high, VALUE: gl.constexpr):
 
 
 @gluon.jit
-def eliminators(negated):
+def _from_lane(values, lane):
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [values, lane], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def _solved(negated, right, thread):
+    """inverse(I + A) × right for 8 × 8 fragments, by forward substitution. A is strictly lower triangular."""
+    for column in gl.static_range(7):
+        pair = _from_lane(negated, (thread & 28) + column // 2)
+        operands = [pair, _from_lane(right, (thread & 3) + 4 * column), right]
+        right = gl.inline_asm_elementwise(_add_multiple_code(column % 2), "=r,r,r,r", operands, gl.int32, True, 1)
+    return right
+
+
+@gluon.constexpr_function
+def _add_multiple_code(half):
+    """$3 + $2 × one half of $1."""
+    factor = ("low", "high")[half]
+    spread = f".reg .b16 low, high; .reg .b32 both; mov.b32 {{low, high}}, $1; mov.b32 both, {{{factor}, {factor}}};"
+    return f"{{ {spread} fma.rn.f16x2 $0, both, $2, $3; }}"
+
+
+@gluon.jit
+def eliminators(negated, SHUFFLES: gl.constexpr = False):
     """Z, from −A. What `negated` holds on its diagonal is ignored, and above that it must be 0."""
     thread = gl.arange(0, 128, _by_thread())
+    if SHUFFLES:
+        thread ^= fresh_zero()
     warp, row, column = thread >> 5, thread >> 2 & 7, (thread & 3) * 2
     low, high = row ^ column, row ^ (column + 1)  # under 2^n where an element is in a diagonal block of that size
     fragments = _fragments(negated)
@@ -103,18 +130,26 @@ def eliminators(negated):
         corner = gl.where(warp == block, fragments[4 * block + 1], corner)
         lower = gl.where(warp == block, fragments[4 * block + 3], lower)
 
-    # X inverts the diagonal blocks of size 2, then 4, then 8. With N the blocks that join two, X becomes (I + X N) X.
-    identity = (low == 0).to(gl.float32), (high == 0).to(gl.float32)
-    zero = gl.zeros_like(identity[0]), gl.zeros_like(identity[0])
-    joins, ones = _bits(low == 1, high == 1, 0xFFFF), _bits(low == 0, high == 0, FP16_ONE)
-    inverses = (upper & joins) | ones, (lower & joins) | ones
-    upper, lower = _transposed(upper), _transposed(lower)
-    for level in gl.static_range(1, 3):
-        joins = _bits(low >> level == 1, high >> level == 1, 0xFFFF)
-        factors = _two_products(inverses, (upper & joins, lower & joins), identity)
-        inverses = _two_products(factors, (_transposed(inverses[0]), _transposed(inverses[1])), zero)
-    corner, upper = _transposed(corner), _transposed(inverses[0])
-    corner = _two_products(_two_products(inverses, (corner, corner), zero), (upper, upper), zero)[1]
+    if SHUFFLES:
+        # By shuffles, since each dependent mma.sync would wait for the WGMMAs of other warps.
+        ones, strict = _bits(low == 0, high == 0, FP16_ONE), _bits(low != 0, high != 0, 0xFFFF)
+        zero = gl.zeros([128], gl.float32, _by_thread()), gl.zeros([128], gl.float32, _by_thread())
+        inverses = _solved(upper & strict, ones, thread), _solved(lower & strict, ones, thread)
+        corner, upper = _solved(lower & strict, corner, thread), _transposed(inverses[0])
+        corner = _two_products((corner, corner), (upper, upper), zero)[1]
+    else:
+        # X inverts the diagonal blocks of size 2, then 4, then 8. With N the blocks that join two, X becomes (I + X N) X.
+        identity = (low == 0).to(gl.float32), (high == 0).to(gl.float32)
+        zero = gl.zeros_like(identity[0]), gl.zeros_like(identity[0])
+        joins, ones = _bits(low == 1, high == 1, 0xFFFF), _bits(low == 0, high == 0, FP16_ONE)
+        inverses = (upper & joins) | ones, (lower & joins) | ones
+        upper, lower = _transposed(upper), _transposed(lower)
+        for level in gl.static_range(1, 3):
+            joins = _bits(low >> level == 1, high >> level == 1, 0xFFFF)
+            factors = _two_products(inverses, (upper & joins, lower & joins), identity)
+            inverses = _two_products(factors, (_transposed(inverses[0]), _transposed(inverses[1])), zero)
+        corner, upper = _transposed(corner), _transposed(inverses[0])
+        corner = _two_products(_two_products(inverses, (corner, corner), zero), (upper, upper), zero)[1]
 
     inverse, sums = (inverses[0], corner, gl.zeros_like(corner), inverses[1]), ()
     off_diagonal = _bits(low != 0, high != 0, 0xFFFF)

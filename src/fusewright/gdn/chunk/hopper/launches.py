@@ -24,7 +24,6 @@ class Spec(NamedTuple):
     """What the kernel is compiled for."""
 
     outputs: bool
-    catches_up: bool
     l2norm: bool
     scanners: int
     preparers: int
@@ -65,8 +64,7 @@ def _descriptor(plan: Plan, tensor: Tensor, columns: int) -> Tma:
 def build(plan: Plan, call: Chunk, config: Config) -> None:
     (out, final_state), (_, tokens, heads, _), segments = plan.outputs, call.v.shape, config.segments
     count, cu_seqlens = sequences_of(call) * heads, common.boundaries_of(plan, call)
-    is_mapped = segments > 1 and not config.share
-    maps = plan.empty((count, segments - 1, 2 * DIM, DIM), torch.float32) if is_mapped else final_state
+    maps = plan.empty((count, segments - 1, 2 * DIM, DIM), torch.float32) if segments > 1 else final_state
     arguments = dict(
         q_desc=_descriptor(plan, call.q, DIM),
         k_desc=_descriptor(plan, call.k, DIM),
@@ -84,25 +82,23 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
         heads=heads,
         group=heads // call.q.shape[2],
         segments=segments,
-        share=config.share,
     )
 
     def launch(outputs: bool, scanners: int, parts: int) -> None:
         spec = Spec(
             outputs,
-            config.share > 0,
             call.l2norm,
             scanners,
             3 - scanners,
             5 - scanners,
-            (*REGISTERS[scanners, config.swap], 32, 32, 32),
+            (*REGISTERS[scanners, 0], 32, 32, 32),
             config.publish,
             config.swap,
         )
         plan.launch(gdn_forward, (count * parts // scanners,), SPEC=spec, pdl=True, **arguments)
 
     common.zero_padding(plan, cu_seqlens, out)
-    if is_mapped:
+    if segments > 1:
         launch(False, config.map_scanners, 4 * segments - 6)
     if segments > 2:
         grid = count, DIM // LINKED_ROWS

@@ -53,62 +53,87 @@ def _publish(buffers, turn, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _prepare_chunk(buffers, eliminators, work, scale, turn, OUTPUTS: gl.constexpr, SPEC: gl.constexpr):
+def _diagonal(matrix):
+    rows, columns = diagonals()
+    return gl.sum(gl.where(rows == columns, matrix, 0.0), 1)
+
+
+@gluon.jit
+def _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = buffers.k.dtype
+    GRAMS: gl.constexpr = SPEC.l2norm and SPEC.swap & 4 != 0
     stage, slot, count = stage_of(turn, SPEC), turn & 1, work.end - work.start - turn * CHUNK
     q, k = tile_at(buffers.q, stage), tile_at(buffers.k, stage)
     wait_for(buffers.loaded, turn, SPEC)
-    MAY_END: gl.constexpr = OUTPUTS == SPEC.outputs
-    if MAY_END and count < CHUNK:
+    if count < CHUNK:
         clear_rows(k, count)
         fence_async_shared()
         barrier()
-    pending_lower = start_nt(k, k)
-    if OUTPUTS:
-        pending_scores = start_nt(q, k)
-    if SPEC.publish == 1:
-        _publish(buffers, turn - SPEC.preparers, SPEC)
 
-    sums, weights = by_row(buffers.sums, stage), by_row(buffers.betas, stage)
+    # Shared memory is read first, since a load would wait for the WGMMAs, which take all its bandwidth.
+    sums, weights, totals = by_row(buffers.sums, stage), by_row(buffers.betas, stage), by_row(buffers.totals, stage)
     k_norms, q_norms = gl.full_like(sums, 1.0), gl.zeros_like(sums) + scale
-    if SPEC.l2norm:
+    if SPEC.l2norm and not GRAMS:
         k_norms = _inverse_norms(_squares_of(k, 0) + _squares_of(k, 1) + _squares_of(k, 2) + _squares_of(k, 3))
         weights *= k_norms
         buffers.betas.index(stage).store(weights)
         barrier()
+    column_sums = by_column(buffers.sums, stage)
+    if not GRAMS:
+        column_weights = by_column(buffers.betas, stage)
+    if SPEC.publish == 1:
+        _publish(buffers, turn - SPEC.preparers, SPEC)
+    else:
+        barrier()  # ptxas would move the loads down
+    pending_lower = start_nt(k, k)
+    if SPEC.outputs:
+        pending_scores = start_nt(q, q if GRAMS else k)
+    from_start, to_end = gl.exp2(sums), gl.exp2(totals - sums)
     rows, columns = diagonals()
-    decays = gl.exp2(sums[:, None] - by_column(buffers.sums, stage)) * by_column(buffers.betas, stage)
-    decays = gl.where(rows >= columns, decays, 0.0)
-    to_end = weights * gl.exp2(by_row(buffers.totals, stage) - sums)
-    buffers.k_factors.index(stage).store(gl.exp2(sums) * k_norms)
-    if SPEC.publish == 3:
-        barrier()
-
-    if OUTPUTS:
+    decays = gl.where(rows >= columns, gl.exp2(sums[:, None] - column_sums), 0.0)
+    if not GRAMS:
+        decays *= column_weights
+    if SPEC.outputs:
         lower, scores = warpgroup_mma_wait(0, deps=[pending_lower, pending_scores])
-        if SPEC.publish == 2:
-            _publish(buffers, turn - SPEC.preparers, SPEC)
+    else:
+        lower = warpgroup_mma_wait(0, deps=[pending_lower])
+
+    if GRAMS:  # the squared norms are the diagonals of K Kᵀ and Q Qᵀ
+        k_norms = common.inverse_norm(_diagonal(lower))
+        weights *= k_norms
+        buffers.betas.index(stage).store(weights)
+        if SPEC.outputs:
+            q_norms *= common.inverse_norm(_diagonal(scores))
+        barrier()
+        decays *= by_column(buffers.betas, stage)
+    buffers.k_factors.index(stage).store(from_start * k_norms)
+    if SPEC.outputs and (GRAMS or not SPEC.l2norm):
+        buffers.q_factors.index(stage).store(from_start * q_norms)
+    to_end *= weights
+    if GRAMS and SPEC.outputs:
+        pending_scores = start_nt(q, k)
+    lower *= decays * -k_norms[:, None]
+    if SPEC.outputs:
+        if GRAMS:
+            scores = warpgroup_mma_wait(0, deps=[pending_scores])
         scores *= decays
         # The steps take their operands in fp16, so each row goes through them with a largest element of 1.
         peaks = gl.maximum(gl.max(gl.abs(scores), 1), 1e-30)
         to_outputs = scores * (1.0 / peaks)[:, None]
-    else:
-        lower = warpgroup_mma_wait(0, deps=[pending_lower])
-        if SPEC.publish == 2:
-            _publish(buffers, turn - SPEC.preparers, SPEC)
-    eliminators.store(inverse.eliminators(lower * decays * -k_norms[:, None]))
+    eliminators.store(inverse.eliminators(lower, SPEC.swap & 2 != 0))
     if SPEC.publish == 3:
         _publish(buffers, turn - SPEC.preparers, SPEC)
     else:
         fence_async_shared()
         barrier()
 
+    rows, columns = diagonals()
     to_updates, squares = (rows == columns).to(gl.float32), 0.0
     for step in gl.static_range(4):
         pending_updates, first = inverse.start_step(to_updates, eliminators, 3 - step)
-        if OUTPUTS:
+        if SPEC.outputs:
             pending_outputs, second = inverse.start_step(to_outputs, eliminators, 3 - step)
-            if SPEC.l2norm:  # this fills the wait
+            if SPEC.l2norm and not GRAMS:  # this fills the wait
                 squares += _squares_of(q, step)
             waited = warpgroup_mma_wait(0, deps=[pending_updates, pending_outputs, first, second])
             to_updates, to_outputs = waited[0], waited[1]
@@ -117,12 +142,12 @@ def _prepare_chunk(buffers, eliminators, work, scale, turn, OUTPUTS: gl.constexp
     to_updates *= to_end[:, None]
     wait_for(buffers.done, turn - SLOTS, SPEC)
     buffers.to_updates.index(slot).store(narrow(to_updates, DTYPE))
-    if OUTPUTS:
-        if SPEC.l2norm:
+    if SPEC.outputs:
+        if SPEC.l2norm and not GRAMS:
             q_norms *= _inverse_norms(squares)
-        buffers.q_factors.index(stage).store(gl.exp2(sums) * q_norms)
+            buffers.q_factors.index(stage).store(from_start * q_norms)
         buffers.to_outputs.index(slot).store(narrow(to_outputs * (q_norms * peaks)[:, None], DTYPE))
-    if MAY_END and DTYPE == gl.bfloat16 and count <= CHUNK:  # the last chunk also gets what that rounding lost
+    if DTYPE == gl.bfloat16 and count <= CHUNK:  # the last chunk also gets what that rounding lost
         barrier()
         remainders_in(eliminators).store(narrow(remainder(to_updates), DTYPE))
     if SPEC.publish == 0:
@@ -131,11 +156,7 @@ def _prepare_chunk(buffers, eliminators, work, scale, turn, OUTPUTS: gl.constexp
 
 @gluon.jit
 def prepare(buffers, work, scale, WHICH: gl.constexpr, SPEC: gl.constexpr):
-    eliminators = buffers.eliminators.index(WHICH)
-    if SPEC.catches_up:
-        for turn in range(WHICH, work.silent, SPEC.preparers):
-            _prepare_chunk(buffers, eliminators, work, scale, turn, False, SPEC)
-    for turn in range(work.silent + (work.silent + WHICH) % SPEC.preparers, work.chunks, SPEC.preparers):
-        _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC.outputs, SPEC)
+    for turn in range(WHICH, work.chunks, SPEC.preparers):
+        _prepare_chunk(buffers, buffers.eliminators.index(WHICH), work, scale, turn, SPEC)
     if SPEC.publish != 0:
         _publish(buffers, work.chunks - 1 - (work.chunks + 1 + WHICH) % SPEC.preparers, SPEC)

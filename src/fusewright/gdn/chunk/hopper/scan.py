@@ -45,8 +45,8 @@ def _operand(matrix, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _decayed(state, buffers, stage):
-    decay = gl.exp2(by_row(buffers.totals, stage))
+def _decayed(state, totals):
+    decay = gl.exp2(totals)
     return state * gl.convert_layout(decay, gl.SliceLayout(1, state.type.layout), assert_trivial=True)[:, None]
 
 
@@ -56,34 +56,42 @@ def _given(buffers, stage, WHICH: gl.constexpr):
 
 
 @gluon.jit
-def _scan_chunk(out_desc, buffers, work, state, turn, WHICH: gl.constexpr, OUTPUTS: gl.constexpr, SPEC: gl.constexpr):
+def _scan_chunk(out_desc, buffers, work, state, turn, WHICH: gl.constexpr, SPEC: gl.constexpr):
     """Any chunk but the last. Every [64, 64] here is [values, tokens]."""
     DTYPE: gl.constexpr = buffers.k.dtype
-    EARLY: gl.constexpr = OUTPUTS and SPEC.scanners == 1  # whether there are registers for both products at once
+    EARLY: gl.constexpr = SPEC.outputs and SPEC.scanners == 1  # whether there are registers for both products at once
     stage, slot = stage_of(turn, SPEC), turn & 1
     q, k = tile_at(buffers.q, stage), tile_at(buffers.k, stage)
     narrow_state = _operand(state, DTYPE, 64)
     wait_for(buffers.prepared, turn, SPEC)
+    if SPEC.swap & 1:
+        given, decay = _given(buffers, stage, WHICH), by_row(buffers.totals, stage)
+        if SPEC.scanners == 1:
+            k_factors = by_column(buffers.k_factors, stage)
+        barrier()
     pending_recalled = start_nt(narrow_state, k)
     if EARLY:
         pending_result = start_nt(narrow_state, q)
-    if EARLY or not OUTPUTS:
-        state = _decayed(state, buffers, stage)
-    given = _given(buffers, stage, WHICH)
-    if OUTPUTS:
+    if not SPEC.swap & 1:
+        given, decay = _given(buffers, stage, WHICH), by_row(buffers.totals, stage)
+    if EARLY or not SPEC.outputs:
+        state = _decayed(state, decay)
+    if SPEC.outputs:
         recalled = warpgroup_mma_wait(1 if EARLY else 0, deps=[pending_recalled])
     else:
         recalled = warpgroup_mma_wait(0, deps=[pending_recalled, narrow_state])[0]
-    errors = _operand(widen(given) - recalled * by_column(buffers.k_factors, stage), DTYPE, 64)
+    if not (SPEC.swap & 1 and SPEC.scanners == 1):
+        k_factors = by_column(buffers.k_factors, stage)
+    errors = _operand(widen(given) - recalled * k_factors, DTYPE, 64)
 
-    if OUTPUTS and not EARLY:
+    if SPEC.outputs and not EARLY:
         result = warpgroup_mma_wait(0, deps=[start_nt(narrow_state, q), narrow_state])[0]
     pending_updates = start_nt(errors, buffers.to_updates.index(slot))
     if EARLY:
         result = warpgroup_mma_wait(1, deps=[pending_result, narrow_state])[0]
-    elif OUTPUTS:
-        state = _decayed(state, buffers, stage)
-    if OUTPUTS:
+    elif SPEC.outputs:
+        state = _decayed(state, decay)
+    if SPEC.outputs:
         result *= by_column(buffers.q_factors, stage)
         pending_result = warpgroup_mma(errors, buffers.to_outputs.index(slot).permute((1, 0)), result, is_async=True)
         updates = warpgroup_mma_wait(1, deps=[pending_updates])
@@ -92,7 +100,7 @@ def _scan_chunk(out_desc, buffers, work, state, turn, WHICH: gl.constexpr, OUTPU
     updates = _operand(updates, DTYPE, DIM)
     pending_state = warpgroup_mma(updates, k, state, is_async=True)
 
-    if OUTPUTS:
+    if SPEC.outputs:
         tma.store_wait(0)  # the last chunk's output has left the staging tile
         barrier()
         result = warpgroup_mma_wait(1, deps=[pending_result, errors])[0]
@@ -137,7 +145,7 @@ def _scan_last_chunk(out, buffers, work, state, WHICH: gl.constexpr, SPEC: gl.co
         result = _product(narrow_state, tile_at(buffers.q, stage)) * by_column(buffers.q_factors, stage)
         result = warpgroup_mma(errors, buffers.to_outputs.index(slot).permute((1, 0)), result)
         _store_rows(out, tile_at(buffers.staging[WHICH], 0), result, work, first, work.column + 64 * WHICH)
-    updates, state = _product(errors, buffers.to_updates.index(slot)), _decayed(state, buffers, stage)
+    updates, state = _product(errors, buffers.to_updates.index(slot)), _decayed(state, by_row(buffers.totals, stage))
     if DTYPE == gl.bfloat16:
         remainders = remainders_in(buffers.eliminators.index(turn % SPEC.preparers))
         updates = warpgroup_mma(errors, remainders.permute((1, 0)), updates)
@@ -161,11 +169,8 @@ def scan(out_desc, out, states, buffers, work, WHICH: gl.constexpr, SPEC: gl.con
     if not SPEC.outputs:
         state = gl.where(rows - DIM == columns, 1.0, state)
     state = gl.where(is_valid, state, float("nan"))
-    if SPEC.catches_up:
-        for turn in range(work.silent):
-            state = _scan_chunk(out_desc, buffers, work, state, turn, WHICH, False, SPEC)
-    for turn in range(work.silent, work.chunks - 1):
-        state = _scan_chunk(out_desc, buffers, work, state, turn, WHICH, SPEC.outputs, SPEC)
+    for turn in range(work.chunks - 1):
+        state = _scan_chunk(out_desc, buffers, work, state, turn, WHICH, SPEC)
     if work.chunks > 0:
         state = _scan_last_chunk(out, buffers, work, state, WHICH, SPEC)
     if not SPEC.outputs:

@@ -27,7 +27,6 @@ class Work(NamedTuple):
     start: Any
     end: Any
     chunks: Any
-    silent: Any  # how many of them come first only to bring the state up to date
 
 
 class Buffers(NamedTuple):
@@ -113,15 +112,17 @@ def start_nt(left, right):
 
 @gluon.jit
 def load(q_desc, k_desc, v_desc, buffers, work, key_head, SPEC: gl.constexpr):
-    BYTES: gl.constexpr = k_desc.block_type.nbytes + SPEC.scanners * v_desc.block_type.nbytes
+    BYTES: gl.constexpr = (
+        2 if SPEC.outputs else 1
+    ) * k_desc.block_type.nbytes + SPEC.scanners * v_desc.block_type.nbytes
     for turn in range(work.chunks):
         stage, first = stage_of(turn, SPEC), work.start + turn * CHUNK
-        loaded, needs_q = buffers.loaded.index(stage), (turn >= work.silent) & SPEC.outputs
+        loaded = buffers.loaded.index(stage)
         wait_for(buffers.done, turn - SPEC.stages, SPEC)
-        mbarrier.expect(loaded, BYTES + q_desc.block_type.nbytes, pred=needs_q)
-        mbarrier.expect(loaded, BYTES, pred=~needs_q)
+        mbarrier.expect(loaded, BYTES)
         tma_load(k_desc, [work.batch, key_head, first, 0], loaded, buffers.k.index(stage))
-        tma_load(q_desc, [work.batch, key_head, first, 0], loaded, buffers.q.index(stage), pred=needs_q)
+        if SPEC.outputs:
+            tma_load(q_desc, [work.batch, key_head, first, 0], loaded, buffers.q.index(stage))
         for which in gl.static_range(SPEC.scanners):  # columns past the end arrive as zeros, which is what M needs
             corner = [work.batch, work.head, first, work.column + 64 * which]
             tma_load(v_desc, corner, loaded, buffers.v[which].index(stage))
