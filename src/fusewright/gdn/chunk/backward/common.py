@@ -47,7 +47,6 @@ class Spec(NamedTuple):
     sign: float  # of the scale
     l2norm: bool
     pdl: bool
-    exact: bool = True
 
 
 @triton.jit

@@ -12,7 +12,6 @@ class Config(NamedTuple):
     reverse_stages: int
     prefetch: bool = True
     staged: bool = True
-    prepare_registers: int = 168
 
 
 def choose(call: ChunkBackward, target: Target) -> Config:

@@ -78,7 +78,7 @@ def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps.prepare(
         gdn_backward_prepare,
         steps.spec.key_heads,
-        maxnreg=config.prepare_registers,
+        maxnreg=168,  # three blocks to an SM
         q_desc=_tokens(plan, steps.q, CHUNK),
         k_desc=_tokens(plan, steps.k, CHUNK),
         inverse_desc=plan.tma(steps.inverses, (1, CHUNK, CHUNK)),

@@ -5,33 +5,38 @@ Tile: 128 tokens of one key head. Its value heads follow each other, in three ph
 Warp roles: two consumer warpgroups own 64 tokens each, and a producer starts the TMA copies. Blocks are persistent.
 Shared memory: 226 KiB, for one each of q, k, the errors, dv, the output's gradient, the state and its gradient. Nothing
     has two slots. Each is refilled as soon as its last phase has read it, from L2 if it is needed again soon.
-Barriers: a pipeline for each of those seven, and one that joins the consumers once they have cleared a short tile.
+Barriers: a pipeline for each of those seven, and one that joins the consumers before they read what either has
+    cleared of a short tile, or overwrite q and k with the results.
 """
-
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from fusewright.device.hopper import (
-    consumer_release,
     make_barriers,
-    make_pipeline,
     store_layout,
     wgmma_layout,
 )
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
-from fusewright.device.versions import barrier, tma_load, tma_store
+from fusewright.device.versions import barrier
 from fusewright.gdn.chunk.backward import common
 from fusewright.gdn.chunk.backward.common import CHUNK, TILE, tile_at
-from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
+from fusewright.gdn.chunk.backward.hopper.qk_producer import (
+    Inputs,
+    await_tile,
+    by_name,
+    in_slot,
+    make_buffer,
+    produce,
+    release_tile,
+)
+from fusewright.gdn.chunk.backward.hopper.slots import DIM, matrix
 from fusewright.gdn.chunk.common import L2NORM_EPS
 from fusewright.gdn.chunk.tiles import (
     as_operand,
@@ -43,120 +48,6 @@ from fusewright.gdn.chunk.tiles import (
     start_product,
     widen,
 )
-
-
-class Buffer(NamedTuple):
-    tile: Any
-    pipeline: Any
-    slot: Any
-
-
-class Inputs(NamedTuple):
-    """TMA descriptors, or their buffers."""
-
-    q: Any
-    k: Any
-    errors: Any
-    dv: Any
-    d_out: Any
-    state: Any
-    d_state: Any
-    levels: Any  # they arrive with the errors
-
-
-@gluon.jit
-def _buffer(descriptor, SLOTS: gl.constexpr = 1):
-    return allocate(descriptor, SLOTS), make_pipeline(SLOTS, 1, 2)
-
-
-@gluon.jit
-def _at(buffer, slot):
-    return Buffer(buffer[0], buffer[1], slot)
-
-
-@gluon.jit
-def _named(shared):
-    vectors, upstream, errors, state, d_state, levels = shared
-    q, k, d_out, dv = _at(vectors, 0), _at(vectors, 1), _at(upstream, 0), _at(upstream, 1)
-    return Inputs(q, k, _at(errors, 0), dv, d_out, _at(state, 0), _at(d_state, 0), levels)
-
-
-@gluon.jit
-def _wait(buffer, turn):
-    mbarrier.wait(buffer.pipeline.full.index(buffer.slot), turn & 1)
-
-
-@gluon.jit
-def _release(buffer):
-    consumer_release(buffer.pipeline, buffer.slot)
-
-
-@gluon.jit
-def _fetch(descriptor, buffer, turn, index, row, MORE_BYTES: gl.constexpr = 0):
-    mbarrier.wait(buffer.pipeline.free.index(buffer.slot), (turn + 1) & 1)  # a fresh barrier passes this
-    arrival = buffer.pipeline.full.index(buffer.slot)
-    mbarrier.expect(arrival, descriptor.block_type.nbytes + MORE_BYTES)
-    tma_load(descriptor, [index, row, 0], arrival, buffer.tile.index(buffer.slot))
-    return arrival
-
-
-@gluon.jit
-def _drain(descriptor, buffer, round, key_head, row):
-    """Stores the gradient that the consumers left in the place of the last round's q or k."""
-    mbarrier.wait(buffer.pipeline.free.index(buffer.slot), (round + 1) & 1)
-    tma_store(descriptor, [key_head, row, 0], buffer.tile.index(buffer.slot))
-    tma.store_wait(0)
-
-
-@gluon.jit
-def _prefetch(tensor, row, count, head):
-    start, row_stride, head_stride = tensor
-    rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0])) ^ fresh_zero()
-    pointers = (
-        start + (row + gl.minimum(rows, count - 1)).to(gl.int64) * row_stride + gl.cast(head, gl.int64) * head_stride
-    )
-    for line in gl.static_range(2):
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers + line * 64], gl.int32, False, 1)
-
-
-@gluon.jit
-def _produce(sources, targets, shared, tensors, work, PREFETCH: gl.constexpr, STAGED: gl.constexpr, SPEC: gl.constexpr):
-    """It refills the buffers in the order in which they become free."""
-    buffers = _named(shared)
-    q, k, errors, dv, d_out = tensors
-    table, tokens, items = work
-    GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
-    round, last_row, last_count, last_head = 0, 0, 0, 0
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        slot, key_head = item // SPEC.key_heads, item % SPEC.key_heads
-        row, count = tile_at(table, slot, tokens)
-        if count > 0:
-            for member in range(GROUP):
-                head, turn = key_head * GROUP + member, round * GROUP + member
-                entry = slot * SPEC.heads + head
-                _fetch(sources.state, buffers.state, turn, entry, 0)
-                if PREFETCH:
-                    _prefetch(errors, row, count, head)
-                    if member == 0:
-                        _prefetch(k, row, count, key_head)
-                        _prefetch(q, row, count, key_head)
-                _fetch(sources.d_state, buffers.d_state, turn, entry, 0)
-                _fetch(sources.d_out, buffers.d_out, turn, head, row)
-                arrival = _fetch(sources.errors, buffers.errors, turn, head, row, 4 * TILE * 4)
-                for part in gl.static_range(4):
-                    tma_load(sources.levels, [(4 * entry + part) * TILE], arrival, buffers.levels.index(part))
-                _fetch(sources.dv, buffers.dv, turn, head, row)
-                if member == 0:
-                    if STAGED and last_count == TILE:
-                        _drain(targets[1], buffers.k, round, last_head, last_row)
-                    _fetch(sources.k, buffers.k, round, key_head, row)
-                    if STAGED and last_count == TILE:
-                        _drain(targets[0], buffers.q, round, last_head, last_row)
-                    _fetch(sources.q, buffers.q, round, key_head, row)
-            round, last_row, last_count, last_head = round + 1, row, count, key_head
-    if STAGED and last_count == TILE:
-        _drain(targets[1], buffers.k, round, last_head, last_row)
-        _drain(targets[0], buffers.q, round, last_head, last_row)
 
 
 @gluon.jit
@@ -187,21 +78,11 @@ def _start_scores(left, right, HALF: gl.constexpr, OTHER: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(
-    scores,
-    buffers,
-    keys,
-    sign,
-    READER: gl.constexpr,
-    WRITER: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
-    SPEC: gl.constexpr,
-):
+def _weigh(scores, buffers, keys, sign, READER: gl.constexpr, WRITER: gl.constexpr, TRANSPOSED: gl.constexpr):
     """Both ways round must give the same bits but for beta's power, so that they cancel in the gradient of g."""
     AXIS: gl.constexpr = 1 if TRANSPOSED else 0  # of the readers
-    exponents = _level(buffers, keys, READER, AXIS, CHUNK) - _level(
-        buffers, common.WRITE_LEVEL, WRITER, 1 - AXIS, CHUNK
-    )
+    exponents = _level(buffers, keys, READER, AXIS, CHUNK)
+    exponents -= _level(buffers, common.WRITE_LEVEL, WRITER, 1 - AXIS, CHUNK)
     if READER == WRITER:
         own, fixed = diagonals()  # a query also reads its own token's write, and a key does not
         exponents = gl.where(own + keys <= fixed if TRANSPOSED else own - keys >= fixed, exponents, float("-inf"))
@@ -209,8 +90,8 @@ def _weigh(
     scores *= sign if TRANSPOSED else _level(buffers, common.POWER, WRITER, 1, CHUNK) * sign
     DTYPE: gl.constexpr = buffers.k.tile.dtype
     operands = (as_operand(narrow(scores, DTYPE), wgmma_layout(DIM)),)
-    if READER != WRITER and DTYPE == gl.bfloat16 and SPEC.exact:
-        operands += (as_operand(narrow(remainder(scores), DTYPE), wgmma_layout(DIM)),)
+    if READER != WRITER and DTYPE == gl.bfloat16:  # so that a tile is as accurate as a chunk
+        operands += (as_operand(narrow(remainder(scores), DTYPE), wgmma_layout(DIM)),)  # type: ignore[assignment]
     return operands
 
 
@@ -259,31 +140,31 @@ def _reads(buffers, dots, round, turn, keys, HALF: gl.constexpr, SPEC: gl.conste
 
     `keys` is also the slot of their tiles, and the row of their levels and of their dot products.
     """
-    upstream, own, sign = _at(buffers.d_out, keys), _at(buffers.q, keys), gl.where(keys == 1, -1.0, SPEC.sign)
+    upstream, own, sign = in_slot(buffers.d_out, keys), in_slot(buffers.q, keys), gl.where(keys == 1, -1.0, SPEC.sign)
     if keys == 1:
-        _wait(buffers.d_state, turn)
+        await_tile(buffers.d_state, turn)
         _store_dot(dots, common.STATE_DOT, _values(buffers.state, HALF) * _values(buffers.d_state, HALF))
-    _wait(upstream, turn)
+    await_tile(upstream, turn)
     total = start_product(_half(upstream, HALF), _whole(buffers.state))
-    _wait(buffers.errors, turn)
+    await_tile(buffers.errors, turn)
     pending = _start_scores(upstream, buffers.errors, HALF, HALF)
     factors = gl.exp2(_level(buffers, keys, HALF, 0, DIM)) * sign
     total = warpgroup_mma_wait(1, deps=[total]) * factors
     scores = warpgroup_mma_wait(0, deps=[pending])
     if keys == 1:
-        _release(buffers.state)
+        release_tile(buffers.state)
         own_part, fixed = diagonals()
         _store_dot(dots, common.ERROR_DOT, gl.where(own_part == fixed, scores, 0.0))
-    operands = _weigh(scores, buffers, keys, sign, HALF, HALF, False, SPEC)
+    operands = _weigh(scores, buffers, keys, sign, HALF, HALF, False)
     if HALF == 1:
         pending = _start_scores(upstream, buffers.errors, 1, 0)
-    _wait(buffers.k, round)
+    await_tile(buffers.k, round)
     total = _start_adding(total, operands, _half(buffers.k, HALF))
     if HALF == 1:
-        earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, keys, sign, 1, 0, False, SPEC)
+        earlier = _weigh(warpgroup_mma_wait(1, deps=[pending]), buffers, keys, sign, 1, 0, False)
         total, operands = _start_adding(total, earlier, _half(buffers.k, 0)), operands + earlier
     total = warpgroup_mma_wait(0, deps=(total,) + operands)[0]
-    _wait(buffers.q, round)
+    await_tile(buffers.q, round)
     _store_dot(dots, keys, total * _values(own, HALF))
     return total
 
@@ -297,17 +178,17 @@ def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
     factors = gl.exp2(last_level - _level(buffers, common.WRITE_LEVEL, HALF, 0, DIM))
     powers = _level(buffers, common.POWER, HALF, 0, DIM)
     total = warpgroup_mma_wait(1, deps=[total]) * factors
-    _release(buffers.d_state)
+    release_tile(buffers.d_state)
     _store_dot(dots, common.LATER_DOT, total * _values(buffers.k, HALF))
     running = ()
     for part in gl.static_range(2 * CHUNKS):
         scores = warpgroup_mma_wait(len(running), deps=[pending])
         if part == CHUNKS - 1:
-            _release(buffers.d_out)
+            release_tile(buffers.d_out)
         if part < CHUNKS:
-            operands = _weigh(scores, buffers, 0, SPEC.sign, HALF + part, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, 0, SPEC.sign, HALF + part, HALF, True)
         else:
-            operands = _weigh(scores, buffers, 1, -1.0, HALF + part - CHUNKS, HALF, True, SPEC)
+            operands = _weigh(scores, buffers, 1, -1.0, HALF + part - CHUNKS, HALF, True)
         if part > 0:
             total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
         if part + 1 < 2 * CHUNKS:
@@ -315,7 +196,7 @@ def _writes(buffers, dots, last_level, HALF: gl.constexpr, SPEC: gl.constexpr):
             pending = _start_scores(buffers.errors, upstream, HALF, HALF + (part + 1) % CHUNKS)
         readers = _half(buffers.q if part < CHUNKS else buffers.k, HALF + part % CHUNKS)
         total, running = _start_adding(total, operands, readers), operands
-    _release(buffers.errors)
+    release_tile(buffers.errors)
     mbarrier.arrive(buffers.dv.pipeline.free.index(buffers.dv.slot))
     total = warpgroup_mma_wait(0, deps=(total,) + running)[0]
     _store_dot(dots, common.WRITE_DOT, total * _values(buffers.k, HALF))
@@ -333,7 +214,7 @@ def _join(joined, joins):
 
 @gluon.jit
 def _clear(buffer, turn, count, HALF: gl.constexpr):
-    _wait(buffer, turn)
+    await_tile(buffer, turn)
     clear_rows(_half(buffer, HALF), count - HALF * CHUNK)
 
 
@@ -360,7 +241,7 @@ def _store(target, gradient, row, count, key_head, SPEC: gl.constexpr):
 
 @gluon.jit
 def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.constexpr, SPEC: gl.constexpr):
-    buffers = _named(shared)
+    buffers = by_name(shared)
     dq, dk, all_dots, last_levels = tensors
     table, tokens, items = work
     GROUP: gl.constexpr = SPEC.heads // SPEC.key_heads
@@ -385,7 +266,7 @@ def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.const
                         _clear(buffers.q, round, count, HALF)
                     fence_async_shared()
                     joins = _join(joined, joins)
-                _wait(buffers.state, turn)
+                await_tile(buffers.state, turn)
                 for keys in range(2 + fresh_zero()):  # unrolled, the kernel would outgrow the instruction cache
                     gradient = _reads(buffers, dots, round, turn, keys, HALF, SPEC) + _unpack(dq_sum, DTYPE)
                     dq_sum, dk_sum = dk_sum, _pack(gradient, DTYPE)  # they trade places twice
@@ -393,16 +274,16 @@ def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.const
             if STAGED and count == TILE:
                 joins = _join(joined, joins)  # neither consumer still reads q or k
                 for keys in range(1, fresh_zero() - 1, -1):
-                    own = _at(buffers.q, keys)
+                    own = in_slot(buffers.q, keys)
                     _half(own, HALF).store(_finish(dk_sum, own, HALF, SPEC))
                     fence_async_shared()
-                    _release(own)
+                    release_tile(own)
                     dk_sum = dq_sum
             else:
                 for keys in range(1, fresh_zero() - 1, -1):
-                    own = _at(buffers.q, keys)
+                    own = in_slot(buffers.q, keys)
                     gradient = _finish(dk_sum, own, HALF, SPEC)
-                    _release(own)
+                    release_tile(own)
                     _store(dk if keys == 1 else dq, gradient, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
                     dk_sum = dq_sum
             round += 1
@@ -436,11 +317,11 @@ def gdn_backward_qk(
     sources = Inputs(q_desc, k_desc, errors_desc, dv_desc, d_out_desc, states_desc, d_states_desc, levels_desc)
     levels = gl.allocate_shared_memory(gl.float32, [4, TILE], levels_desc.layout)
     buffers = (
-        _buffer(q_desc, 2),
-        _buffer(dv_desc, 2),
-        _buffer(errors_desc),
-        _buffer(states_desc),
-        _buffer(states_desc),
+        make_buffer(q_desc, 2),
+        make_buffer(dv_desc, 2),
+        make_buffer(errors_desc),
+        make_buffer(states_desc),
+        make_buffer(states_desc),
         levels,
     )
     joined = make_barriers(1, 2)
@@ -452,7 +333,7 @@ def gdn_backward_qk(
             (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 0, STAGED, SPEC)),
             (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 1, STAGED, SPEC)),
             (
-                _produce,
+                produce,
                 (sources, (dq_desc, dk_desc), buffers, prefetched, (table, tokens, items), PREFETCH, STAGED, SPEC),
             ),
         ],

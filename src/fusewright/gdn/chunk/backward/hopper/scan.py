@@ -3,7 +3,7 @@
 Tile: a block holds 64 or 128 rows of one head's state [V, K] in its accumulators, and takes 64 tokens a step.
     Tokens lie along the columns of every product, so that the state and the result feed the WGMMAs from registers.
 Warp roles: a consumer warpgroup for each 64 rows, which also stores its results, and a producer warp for the loads.
-Shared memory: up to 196 KiB, for two to four chunks of inputs, and each consumer's result and state on their way out.
+Shared memory: up to 179 KiB, for two or three chunks of inputs, and each consumer's result and state on their way out.
 Barriers: one pipeline, for the inputs.
 """
 
@@ -165,10 +165,8 @@ def _consume(slots, pipeline, results, place, PART: gl.constexpr, REVERSE: gl.co
         solved = narrow(solved, DTYPE)
         weighted = widen(solved) * weights
         updates = (_operand(weighted, DTYPE, DIM),)
-        if (
-            DTYPE == gl.bfloat16 and not REVERSE and SPEC.exact
-        ):  # the next errors must answer to the stored ones exactly
-            updates += (_operand(remainder(weighted), DTYPE, DIM),)
+        if DTYPE == gl.bfloat16 and not REVERSE:  # the next chunk must correct the stored errors, not other ones
+            updates += (_operand(remainder(weighted), DTYPE, DIM),)  # type: ignore[assignment]
         for term in gl.static_range(len(updates)):
             state = warpgroup_mma(updates[term], k, state, is_async=True)
         _stage(matrix(staged, 0).permute((1, 0)), solved)

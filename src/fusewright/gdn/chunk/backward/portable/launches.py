@@ -36,8 +36,7 @@ def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps.launch(
         gdn_backward_qk,
         (4 * steps.slots * steps.spec.key_heads,),
-        maxnreg=config.qk_registers,
-        num_stages=config.qk_stages,
+        num_stages=2,
         tensors=(q, k, errors, dv, d_out),
         states=steps.states,
         d_states=steps.d_states,

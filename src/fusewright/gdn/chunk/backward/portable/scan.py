@@ -63,7 +63,7 @@ def _scan(shared, x, result, states, start, end, REVERSE: tl.constexpr, ROWS: tl
         tl.store(token_pointers(result, row, head)[None, :] + rows[:, None], solved, present)
         weighted = solved * tl.load(own_factors + (READ if REVERSE else WRITE) * CHUNK)
         state = tl.dot(weighted.to(DTYPE), keys, state)
-        if DTYPE == tl.bfloat16 and not REVERSE:  # the next chunk's errors must answer to the stored ones exactly
+        if DTYPE == tl.bfloat16 and not REVERSE:  # the next chunk must correct the stored errors, not other ones
             state = tl.dot((weighted - weighted.to(DTYPE)).to(DTYPE), keys, state)
         if REVERSE:
             queries = load_tokens(q, row, count, key_head, columns, SPEC.key_dim)
