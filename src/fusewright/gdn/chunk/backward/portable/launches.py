@@ -36,7 +36,7 @@ def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
     steps.launch(
         gdn_backward_qk,
         (4 * steps.slots * steps.spec.key_heads,),
-        num_stages=2,
+        num_stages=1,
         tensors=(q, k, errors, dv, d_out),
         states=steps.states,
         d_states=steps.d_states,
