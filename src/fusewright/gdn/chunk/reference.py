@@ -11,7 +11,7 @@ with G the running sum of g, D[i, j] = exp(G[i] − G[j]) for i ≥ j, and S [V,
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -101,10 +101,14 @@ def backward(call: "ChunkBackward") -> list[Tensor]:
     """The gradients of q, k, v, g and beta, then of those that the call has of initial_state, a_log and dt_bias."""
     from fusewright.gdn.chunk.api import differentiable
 
-    tensors = differentiable(call)
-    with torch.autocast(call.q.device.type, enabled=False):
-        (out, state), pull = torch.func.vjp(lambda named: evaluate(call._replace(**named)), tensors)[:2]
-        (gradients,) = pull(
-            (call.d_out.to(out.dtype), torch.zeros_like(state) if call.d_state is None else call.d_state)
-        )
-    return [_fresh(gradients[name], tensor.dtype) for name, tensor in tensors.items()]
+    # An operator runs with autograd shut out. Leaving inference mode lets it back in.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(call.q.device.type, enabled=False):
+        leaves: dict[str, Any] = {name: t.detach().requires_grad_() for name, t in differentiable(call).items()}
+        pairs = zip(evaluate(call._replace(**leaves)), (call.d_out, call.d_state), strict=True)
+        # With no tokens or no sequences, a result may depend on nothing.
+        used = [
+            (result, given.to(result.dtype)) for result, given in pairs if given is not None and result.requires_grad
+        ]
+        results, incoming = [result for result, _ in used], [given for _, given in used]
+        found = torch.autograd.grad(results, [*leaves.values()], incoming, materialize_grads=True)
+    return [_fresh(gradient, leaf.dtype) for gradient, leaf in zip(found, leaves.values(), strict=True)]
