@@ -60,7 +60,7 @@ def build_forward(plan: Plan, call: Forward, tiling: Tiling) -> None:
 
 def build_backward(plan: Plan, call: Gradients, config: Backward) -> None:
     steps = BackwardSteps(plan, call)
-    sources = {name: _matrix(steps, getattr(steps, name)) for name in ("q", "k", "v", "d_out")}
+    sources: dict[str, Any] = {name: _matrix(steps, getattr(steps, name)) for name in ("q", "k", "v", "d_out")}
     sources |= {name: plan.tma(vector, (TILE,), swizzle=0) for name, vector in steps.statistics._asdict().items()}
     bias = packing.pack_bias(plan, call, TILE, TILE, multiple=CONSUMERS, wide=config.dq.wide)
     _launch_persistent(steps, backward_dq.triangle_attention_hopper_dq, config.dq, bias, **sources, dq=steps.result(0))

@@ -43,7 +43,7 @@ def _attend(q, k, v, bias, mask, out, lse, place, sizes, blocks, scale_log2, wan
     for index in tl.static_range(SPEC.rows):
         row, row_sum = place.group * SPEC.rows + index, states[3 * index + 2]
         inside = wanted & (row < sizes.rows)
-        tiles.store(out, place, row, first_query, inside, states[3 * index] * (1 / row_sum)[:, None], SPEC)
+        tiles.store(out, place, row, first_query, inside, states[3 * index] * tl.expand_dims(1 / row_sum, 1), SPEC)
         tl.debug_barrier()  # `wanted` may come from the LSE, which each warp must read before any overwrites it
         places = tiles.line(place, sizes, row) * sizes.queries + first_query + tl.arange(0, SPEC.kept)
         tl.store(lse + places, (states[3 * index + 1] + tl.log2(row_sum)) * softmax.LN_2, inside)
