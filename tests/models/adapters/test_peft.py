@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.checkpoints import VOCABULARY, stock_model, tiny_settings
+from support.checkpoints import VOCABULARY, stock_model, tiny_settings, write_tiny
 
 import fusewright
 from fusewright import models, moe
@@ -105,6 +105,37 @@ def test_adapters_move_between_packed_and_dense_models(peft, load, dequantized, 
     inside.save_pretrained(tmp_path / "again")
     assert torch.equal(logits(inside), expected)
     assert torch.equal(logits(load_adapter(load(), tmp_path / "again")), expected)
+
+
+def test_adapters_move_between_a_multimodal_model_and_its_language_model(peft, tmp_path):
+    def ours():
+        return models.load(tmp_path / "base", dtype=torch.float32, device="cpu", bits=8, group_size=32)
+
+    stock = write_tiny(tmp_path / "base", "gemma3").float()
+    model = adapted(peft, copy.deepcopy(stock), target_modules=["q_proj", "v_proj"])
+    model.save_pretrained(tmp_path / "theirs")
+    assert any("vision_tower" in name for name in load_file(tmp_path / "theirs/adapter_model.safetensors"))
+    found = peft.PeftModel.from_pretrained(ours(), tmp_path / "theirs")
+    assert gap(logits(found), expected := logits(model)) < gap(logits(ours()), expected) / 3
+    assert torch.equal(logits(load_adapter(ours(), tmp_path / "theirs")), logits(found))
+
+    found.save_pretrained(tmp_path / "ours")
+    back = peft.PeftModel.from_pretrained(stock, tmp_path / "ours", key_mapping={"^model": "model.language_model"})
+    assert torch.equal(logits(back), expected)
+    with pytest.raises(ValueError, match="multimodal"):
+        found.load_adapter(tmp_path / "theirs", "second")
+
+
+def test_an_adapter_on_the_head_moves_without_the_heads_weight(peft, load, dequantized, tmp_path):
+    model = adapted(peft, load(tie_word_embeddings=False), target_modules=["lm_head"])
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    stock = peft.PeftModel.from_pretrained(dequantized(load(tie_word_embeddings=False)), tmp_path)
+    assert gap(logits(stock), logits(model)) < 1e-5
+
+
+def test_all_linear_leaves_out_a_models_own_router(peft, load):
+    names = [name for name, _ in adapted(peft, load("gemma4_text"), **ALL).named_modules() if "lora_A" in name]
+    assert names and not any("router" in name for name in names)
 
 
 def test_saving_an_adapter_converts_no_layer(peft, load, tmp_path, monkeypatch):

@@ -30,6 +30,7 @@ def _leave_out_experts(config: Any, layers: dict[str, Any]) -> None:
     """PEFT would turn names such as "up_proj" into those of transformers' tables, and drop the dense MLPs with them."""
     if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
         routers = {f"{name}.gate" for name, module in layers.items() if isinstance(module, SparseBlock)}
+        routers |= {name for name in layers if ".router." in name}  # a model's own, as in Gemma 4
         linear = {name for name, module in layers.items() if isinstance(module, nn.Linear)}
         config.target_modules = {name for name in linear - routers if not name.endswith("lm_head")}
         return

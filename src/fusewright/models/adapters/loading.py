@@ -2,7 +2,11 @@
 
 import importlib.util
 import os
+import re
 from typing import Any
+
+# The parts of a multimodal model that text does not pass through.
+TOWER = re.compile(r"\.(vision_|audio_|visual\.|embed_vision\.|embed_audio\.|multi_modal_projector\.)")
 
 
 def load_adapter(model: Any, name_or_path: str | os.PathLike[str]) -> Any:
@@ -16,11 +20,13 @@ def load_adapter(model: Any, name_or_path: str | os.PathLike[str]) -> Any:
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise ValueError(f"{name} acts on the prompt; accepted: an adapter that only changes layers, such as LoRA")
     adapted = peft.get_peft_model(model, config)
+    renaming = getattr(model, "_checkpoint_conversion_mapping", None)
     try:
-        result = adapted.load_adapter(name, "default", torch_device=str(model.device))
+        result = adapted.load_adapter(name, "default", torch_device=str(model.device), key_mapping=renaming)
     except RuntimeError as error:
         raise ValueError(f"{name} does not fit this model: {' '.join(str(error).split())[:400]}") from error
-    if strays := result.unexpected_keys or result.missing_keys:
-        problem = "the model has no place for" if result.unexpected_keys else "it lacks"
+    extra = [key for key in result.unexpected_keys if not TOWER.search(key)]
+    if strays := extra or result.missing_keys:
+        problem = "the model has no place for" if extra else "it lacks"
         raise ValueError(f"{name} does not fit this model: {problem} {strays[0]}")
     return model.eval()

@@ -31,7 +31,7 @@ def _on_child(parent: Any, name: str, child: nn.Module | None) -> None:
     if name == "original_module" and _has_packed(child):  # as for `modules_to_save`, which would train nothing
         raise ValueError(
             f"PEFT is to train the weights of a {type(child).__name__}, which are packed and frozen; accepted: layers"
-            " that were loaded dense, as with widths={'lm_head': 16, 'embed_tokens': 16}"
+            " that were loaded dense, as with widths={'embed_tokens': 16}, and 'lm_head': 16 if the head is not tied"
         )
     if name == "model" and hasattr(type(parent), "inject_adapter"):
         if _has_packed(child) or any(isinstance(each, SparseBlock) for each in child.modules()):

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from fusewright.models.checkpoints import staging, tokenizer, writing
 from fusewright.models.checkpoints.converting import Packed
 from fusewright.models.checkpoints.shards import CONFIG, GENERATION
 from fusewright.models.checkpoints.skeleton import Skeleton
-from fusewright.models.checkpoints.sources import Packing
+from fusewright.models.checkpoints.sources import PREFIXES, Packing
 from fusewright.moe.modules import lazy_state
 from fusewright.runtime import checks
 
@@ -56,6 +57,8 @@ class SavedAsMlx:
     """Goes ahead of transformers' class for a model."""
 
     tokenizer_files: tokenizer.Files = {}  # their contents: the folder may be gone, or another model's, by the save
+    # PEFT renames an adapter's weights by this. It would drop those that were trained inside a multimodal model.
+    _checkpoint_conversion_mapping = {f"^{re.escape(old)}": new for old, new in PREFIXES}
 
     @property
     def dtype(self: Any) -> torch.dtype:
@@ -82,6 +85,8 @@ class SavedAsMlx:
         """PEFT would drop, without a word, the part of an older adapter that has a layer for each expert."""
         if key := next((key for key in state_dict if ".experts." in key and ".lora_" in key), None):
             raise ValueError(f"the adapter has {key}; {FROZEN_EXPERTS}")
+        if key := next((key for key in state_dict if "language_model." in key and ".lora_" in key), None):
+            raise ValueError(f"the adapter has {key}, of a multimodal model; load it with `PeftModel.from_pretrained`")
         super()._load_from_state_dict(state_dict, *args)  # type: ignore[misc]
 
     def save_pretrained(
