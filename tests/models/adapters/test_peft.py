@@ -196,6 +196,14 @@ def test_a_broken_adapter_is_not_merged(peft, load):
     assert layer.base_layer is base and not layer.merged
 
 
+def test_a_merge_that_is_refused_keeps_the_whole_adapter(peft, load):
+    model = adapted(peft, load(tie_word_embeddings=True), target_modules=["q_proj", "lm_head"])
+    names, expected = model.state_dict().keys(), logits(model)
+    with pytest.raises(TypeError, match="lm_head cannot be merged"):
+        model.merge_and_unload()
+    assert model.state_dict().keys() == names and torch.equal(logits(model), expected)
+
+
 def test_other_methods_train_but_do_not_merge(peft, load, dequantized):
     config = peft.IA3Config(task_type="CAUSAL_LM")
     stock, packed = (peft.get_peft_model(each, copy.deepcopy(config)) for each in (dequantized(load()), load()))

@@ -43,6 +43,19 @@ def _leave_out_experts(config: Any, layers: dict[str, Any]) -> None:
         config.layers_to_transform = config.layers_pattern = None  # the names already say which layers
 
 
+def check_merge(tuner: Any) -> None:
+    """Comes first: PEFT unloads each layer as it merges it, so a failure halfway would lose most of the adapter."""
+    type(tuner)._check_merge_allowed(tuner)
+    for name, layer in tuner.model.named_modules():
+        if isinstance(layer, BaseTunerLayer) and not isinstance(layer, lora.Linear):
+            is_active = not set(layer.active_adapters).isdisjoint(layer._all_available_adapter_names())
+            if is_active and hasattr(type(layer.get_base_layer()), "packed"):
+                raise TypeError(
+                    f"the adapter on {name} cannot be merged, since its packed weight cannot be changed in place;"
+                    " accepted: keeping the adapter apart, or a layer loaded with 16 bits, through `widths`"
+                )
+
+
 def prepare(config: Any, model: nn.Module) -> None:
     """Changes `config` in place, as PEFT itself does."""
     layers = _layers(model)
