@@ -86,7 +86,8 @@ def test_a_run_without_peers_shows_our_times_and_its_own_commit(root):
         for case in document["measurements"]:
             case["peers"], case["ours"]["microseconds"] = {}, 4321
     assert "4,321" in section(root, "mla") and "| abc1234 |" in section(root, "sources")
-    assert "FlashInfer" not in section(root, "mla") + section(root, "summary") + section(root, "headlines", "README.md")
+    assert "FlashInfer" not in section(root, "mla") + section(root, "headlines", "README.md")
+    assert "MLA decode" not in section(root, "summary")
 
 
 def test_another_gpus_instructions_are_shown_apart_with_their_losses(root):
