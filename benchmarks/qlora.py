@@ -5,7 +5,7 @@
 
 The weights are random. Every side has PEFT's LoRA of rank 16 on "all-linear", bf16 autocast, gradient checkpointing,
 TRL's loss in chunks and fused AdamW, and no torch.compile. Ours has fp32 adapters. bitsandbytes has NF4 without double
-quantisation and bf16 adapters, which are its quickest settings. It runs once with FlexAttention, and once with our
+quantisation and bf16 adapters, which spare it work. It runs once with FlexAttention, and once with our
 attention and norms, which leaves only the linear layers to differ. It cannot quantise transformers' tables of experts.
 """
 

@@ -1,6 +1,6 @@
 """Training through transformers' RMSNorms in one kernel each way.
 
-Their forward is seven operators on fp32 copies, which with their gradients take about an eighth of a QLoRA step.
+Their forward is seven operators on fp32 copies, and checkpointing runs it twice.
 """
 
 from functools import partial
