@@ -1,7 +1,7 @@
 """A training step on packed documents: patched, against one of transformers' own attention backends.
 
     python benchmarks/packed_training.py --json benchmarks/results/packed_training.json
-    python benchmarks/packed_training.py --model qwen3.5 --tokens 16384 --documents 1 --against sdpa \\
+    python benchmarks/packed_training.py --model qwen3.5 --short --tokens 16384 --documents 1 --against sdpa \\
         --json benchmarks/results/packed_training_qwen.json
 
 The model has the shape of Llama 3.2 1B or Qwen3.5-0.8B, and random bf16 weights. A step makes the mask, runs forward
@@ -96,13 +96,14 @@ def main(
     against: Annotated[str, typer.Option(help="FlexAttention has no backward on a CPU.")] = "flex_attention",
     checkpointing: Annotated[bool, typer.Option(help="Each layer's forward runs again in the backward.")] = True,
     small: Annotated[bool, typer.Option(help="A tiny model, to try the script.")] = False,
+    short: Annotated[bool, typer.Option(help="Four layers, and a vocabulary of 4,096.")] = False,
     turns: Annotated[int, typer.Option(min=1)] = 5,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False)] = None,
 ) -> None:
     if max(documents := documents or list(DOCUMENTS)) >= tokens:
         raise typer.BadParameter(f"{max(documents)}; accepted: fewer than the tokens", param_hint="--documents")
     device, (model_type, sizes, operator) = environment.default_device(), MODELS[kind]
-    sizes = SMALL if small else sizes
+    sizes = SMALL if small else sizes | dict(num_hidden_layers=4, vocab_size=4096) if short else sizes
     forced = "reference" if device.type == "cpu" else "portable" if small else None  # else the stock kernel would run
     torch.manual_seed(0)
     with device:

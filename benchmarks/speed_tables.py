@@ -39,6 +39,7 @@ SOURCES = (
     "attention_decode",
     *(file + ending for ending in POSED for file in (*BENCH_FILES, "generation")),
     *SCRIPTS,
+    "packed_training_qwen",
     *QLORA_STEPS,
     "qlora_finetune",
     "vllm",
@@ -325,6 +326,11 @@ def patched_models(folder: Path) -> str:
         f"A 1B Llama's training step, {training['tokens']:,} tokens in {len(case['lengths'])} documents": case
         for case in training["cases"]
     }
+    if exists(folder, "packed_training_qwen"):
+        qwen = read(folder, "packed_training_qwen")
+        layers, words = qwen["model"]["num_hidden_layers"], qwen["model"]["vocab_size"]
+        name = f"The same for {layers} layers of Qwen3.5-0.8B with a vocabulary of {words:,}, {qwen['tokens']:,} tokens"
+        (cases[name],) = qwen["cases"]
     for case in read(folder, "protein_trunk")["cases"]:
         cases[f"The `{case['trunk']}` trunk in {case['dtype'].removeprefix('torch.')}, N = {case['length']}"] = case
     rows = []
