@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 
 from fusewright.device.hopper import (
     consumer_release,
@@ -138,6 +138,7 @@ def take_bias(buffers, turn, PART: gl.constexpr):
     slot = consumer_wait(buffers.bias_pipeline, turn)
     layout: gl.constexpr = gl.BlockedLayout([1, buffers.bias.shape[2] // 8], [4, 8], [4, 1], [1, 0])
     flat = buffers.bias.index(slot * CONSUMERS + PART).load(layout)
+    fence_async_shared()  # TMA overwrites the slot, and must not overtake these ordinary loads
     consumer_release(buffers.bias_pipeline, slot)
     return as_bias(flat)
 

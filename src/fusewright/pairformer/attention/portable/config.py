@@ -14,7 +14,6 @@ class Tiling(NamedTuple):
     rows: int  # that share each tile of the bias
     warps: int
     stages: int
-    staged_bias: bool = True
 
 
 class Backward(NamedTuple):
@@ -28,6 +27,13 @@ def choose(call: Call, target: Target) -> Tiling | Backward:
     if call.q.itemsize == 4 or width > 64:
         tiling = Tiling(32, 32, 1, 4, 1) if call.full or width * call.q.itemsize > 256 else Tiling(64, 32, 1, 4, 2)
         return tiling if is_forward else Backward(tiling, tiling, tiling)
-    rows = 2 if call.q.shape[1] >= MIN_SHARING_ROWS and width <= 32 else 1
-    shared, single = Tiling(64, 64, rows, 4, 2), Tiling(64, 64, 1, 4, 2)
-    return shared if is_forward else Backward(shared, shared, single)
+    single = Tiling(64, 64, 1, 4, 2)
+    if call.q.shape[1] < MIN_SHARING_ROWS or width > 32:
+        return single if is_forward else Backward(single, single, single)
+    short, long = Tiling(64, 32, 2, 4, 3), Tiling(64, 64, 2, 4, 2)
+    if (target.vendor, target.arch) != ("cuda", 90):
+        return short if is_forward else Backward(long, long, single)
+    # An H100 gains more from a further program on each SM than from sharing the bias, in all but dQ.
+    if is_forward:
+        return single._replace(stages=3)
+    return Backward(short, Tiling(128, 32, 1, 4, 3), single._replace(stages=4))

@@ -26,7 +26,7 @@ def launch(steps: Steps, kernel: Any, tiling: Tiling, bias: Tensor, grid: tuple[
         kernel, grid or (steps.count(tiling.rows, bias.shape[1]),), num_warps=tiling.warps, num_stages=tiling.stages,
         q=tiles.strided(steps.q), k=tiles.strided(steps.k), v=tiles.strided(steps.v), bias=bias, mask=steps.mask,
         **steps.sizes._asdict(), blocks=bias.shape[1], **own,
-        SPEC=Spec._make((*steps.widths, precision, *tiling[:3], tiling.stages if tiling.staged_bias else None)),
+        SPEC=Spec._make((*steps.widths, precision, *tiling[:3], tiling.stages)),
     )  # fmt: skip
 
 
