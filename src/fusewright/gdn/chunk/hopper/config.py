@@ -17,8 +17,6 @@ class Config(NamedTuple):
     scanners: int  # warpgroups with 64 rows of the state each; with 1, a head takes two programs
     segments: int = 1  # of each sequence
     map_scanners: int = 1  # in the pass that finds the segments' maps
-    publish: int = 0
-    swap: int = 6
 
 
 def _time(config: Config, heads: int, chunks: int, num_sms: int) -> float:

@@ -117,10 +117,13 @@ def _add_multiple_code(half):
 
 @gluon.jit
 def eliminators(negated, SHUFFLES: gl.constexpr = False):
-    """Z, from −A. What `negated` holds on its diagonal is ignored, and above that it must be 0."""
+    """Z, from −A. What `negated` holds on its diagonal is ignored, and above that it must be 0.
+
+    `SHUFFLES` inverts the 8 × 8 blocks without the tensor cores, for a kernel whose other warps keep those busy.
+    """
     thread = gl.arange(0, 128, _by_thread())
     if SHUFFLES:
-        thread ^= fresh_zero()
+        thread ^= fresh_zero()  # hoisted, the lane numbers would spill
     warp, row, column = thread >> 5, thread >> 2 & 7, (thread & 3) * 2
     low, high = row ^ column, row ^ (column + 1)  # under 2^n where an element is in a diagonal block of that size
     fragments = _fragments(negated)
@@ -131,14 +134,13 @@ def eliminators(negated, SHUFFLES: gl.constexpr = False):
         lower = gl.where(warp == block, fragments[4 * block + 3], lower)
 
     if SHUFFLES:
-        # By shuffles, since each dependent mma.sync would wait for the WGMMAs of other warps.
         ones, strict = _bits(low == 0, high == 0, FP16_ONE), _bits(low != 0, high != 0, 0xFFFF)
         zero = gl.zeros([128], gl.float32, _by_thread()), gl.zeros([128], gl.float32, _by_thread())
         inverses = _solved(upper & strict, ones, thread), _solved(lower & strict, ones, thread)
         corner, upper = _solved(lower & strict, corner, thread), _transposed(inverses[0])
         corner = _two_products((corner, corner), (upper, upper), zero)[1]
     else:
-        # X inverts the diagonal blocks of size 2, then 4, then 8. With N the blocks that join two, X becomes (I + X N) X.
+        # X inverts the diagonal blocks of size 2, then 4, then 8. With N the blocks that join two, it is (I + X N) X.
         identity = (low == 0).to(gl.float32), (high == 0).to(gl.float32)
         zero = gl.zeros_like(identity[0]), gl.zeros_like(identity[0])
         joins, ones = _bits(low == 1, high == 1, 0xFFFF), _bits(low == 0, high == 0, FP16_ONE)

@@ -1,6 +1,6 @@
 """The Hopper forward's launches, and the kernel that links a split sequence's segments. Importing this needs Triton."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,7 +17,8 @@ from fusewright.runtime.plan import Plan, Tma
 
 LINKED_ROWS = 16
 UNUSED_STRIDE = 8  # for a dimension of one element, whose own stride may be anything
-REGISTERS = {(1, 0): (136, 136), (2, 0): (176, 128), (1, 1): (136, 208), (2, 1): (176, 176)}
+# For the roles after the first, which gets the rest of 512; by the number of scanning warpgroups.
+REGISTERS = {1: (136, 136, 32, 32, 32), 2: (176, 128, 32, 32, 32)}
 
 
 class Spec(NamedTuple):
@@ -29,8 +30,6 @@ class Spec(NamedTuple):
     preparers: int
     stages: int
     registers: tuple[int, ...]
-    publish: int
-    swap: int
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -65,7 +64,7 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
     (out, final_state), (_, tokens, heads, _), segments = plan.outputs, call.v.shape, config.segments
     count, cu_seqlens = sequences_of(call) * heads, common.boundaries_of(plan, call)
     maps = plan.empty((count, segments - 1, 2 * DIM, DIM), torch.float32) if segments > 1 else final_state
-    arguments = dict(
+    arguments: dict[str, Any] = dict(
         q_desc=_descriptor(plan, call.q, DIM),
         k_desc=_descriptor(plan, call.k, DIM),
         v_desc=_descriptor(plan, call.v, 64),
@@ -85,16 +84,7 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
     )
 
     def launch(outputs: bool, scanners: int, parts: int) -> None:
-        spec = Spec(
-            outputs,
-            call.l2norm,
-            scanners,
-            3 - scanners,
-            5 - scanners,
-            (*REGISTERS[scanners, 0], 32, 32, 32),
-            config.publish,
-            config.swap,
-        )
+        spec = Spec(outputs, call.l2norm, scanners, 3 - scanners, 5 - scanners, REGISTERS[scanners])
         plan.launch(gdn_forward, (count * parts // scanners,), SPEC=spec, pdl=True, **arguments)
 
     common.zero_padding(plan, cu_seqlens, out)

@@ -8,7 +8,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusewright.device.hopper import wgmma_layout
 from fusewright.device.versions import barrier
 from fusewright.gdn.chunk import common
 from fusewright.gdn.chunk.hopper import inverse
@@ -28,28 +27,7 @@ from fusewright.gdn.chunk.tiles import (
     diagonals,
     narrow,
     remainder,
-    widen,
 )
-
-
-@gluon.jit
-def _squares_of(tile, QUARTER: gl.constexpr):
-    """A thread's part of each row's sum of squares, as [rows, 8], for a quarter of the columns."""
-    part = widen(tile.slice(32 * QUARTER, 32, dim=1).load(wgmma_layout(32)))
-    return gl.sum((part * part).reshape([CHUNK, 4, 8]), 1)
-
-
-@gluon.jit
-def _inverse_norms(squares):
-    sums = gl.convert_layout(gl.sum(squares, 1), gl.SliceLayout(1, wgmma_layout(CHUNK)), assert_trivial=True)
-    return common.inverse_norm(sums)
-
-
-@gluon.jit
-def _publish(buffers, turn, SPEC: gl.constexpr):
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(buffers.prepared.index(stage_of(turn, SPEC)), pred=turn >= 0)
 
 
 @gluon.jit
@@ -61,7 +39,6 @@ def _diagonal(matrix):
 @gluon.jit
 def _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC: gl.constexpr):
     DTYPE: gl.constexpr = buffers.k.dtype
-    GRAMS: gl.constexpr = SPEC.l2norm and SPEC.swap & 4 != 0
     stage, slot, count = stage_of(turn, SPEC), turn & 1, work.end - work.start - turn * CHUNK
     q, k = tile_at(buffers.q, stage), tile_at(buffers.k, stage)
     wait_for(buffers.loaded, turn, SPEC)
@@ -73,32 +50,24 @@ def _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC: gl.constexpr):
     # Shared memory is read first, since a load would wait for the WGMMAs, which take all its bandwidth.
     sums, weights, totals = by_row(buffers.sums, stage), by_row(buffers.betas, stage), by_row(buffers.totals, stage)
     k_norms, q_norms = gl.full_like(sums, 1.0), gl.zeros_like(sums) + scale
-    if SPEC.l2norm and not GRAMS:
-        k_norms = _inverse_norms(_squares_of(k, 0) + _squares_of(k, 1) + _squares_of(k, 2) + _squares_of(k, 3))
-        weights *= k_norms
-        buffers.betas.index(stage).store(weights)
-        barrier()
     column_sums = by_column(buffers.sums, stage)
-    if not GRAMS:
+    if not SPEC.l2norm:
         column_weights = by_column(buffers.betas, stage)
-    if SPEC.publish == 1:
-        _publish(buffers, turn - SPEC.preparers, SPEC)
-    else:
-        barrier()  # ptxas would move the loads down
+    barrier()  # ptxas would move the loads down
     pending_lower = start_nt(k, k)
     if SPEC.outputs:
-        pending_scores = start_nt(q, q if GRAMS else k)
+        pending_scores = start_nt(q, q if SPEC.l2norm else k)
     from_start, to_end = gl.exp2(sums), gl.exp2(totals - sums)
     rows, columns = diagonals()
     decays = gl.where(rows >= columns, gl.exp2(sums[:, None] - column_sums), 0.0)
-    if not GRAMS:
+    if not SPEC.l2norm:
         decays *= column_weights
     if SPEC.outputs:
         lower, scores = warpgroup_mma_wait(0, deps=[pending_lower, pending_scores])
     else:
         lower = warpgroup_mma_wait(0, deps=[pending_lower])
 
-    if GRAMS:  # the squared norms are the diagonals of K Kᵀ and Q Qᵀ
+    if SPEC.l2norm:  # the squared norms are the diagonals of K Kᵀ and Q Qᵀ
         k_norms = common.inverse_norm(_diagonal(lower))
         weights *= k_norms
         buffers.betas.index(stage).store(weights)
@@ -107,34 +76,29 @@ def _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC: gl.constexpr):
         barrier()
         decays *= by_column(buffers.betas, stage)
     buffers.k_factors.index(stage).store(from_start * k_norms)
-    if SPEC.outputs and (GRAMS or not SPEC.l2norm):
+    if SPEC.outputs:
         buffers.q_factors.index(stage).store(from_start * q_norms)
     to_end *= weights
-    if GRAMS and SPEC.outputs:
+    if SPEC.l2norm and SPEC.outputs:
         pending_scores = start_nt(q, k)
     lower *= decays * -k_norms[:, None]
     if SPEC.outputs:
-        if GRAMS:
+        if SPEC.l2norm:
             scores = warpgroup_mma_wait(0, deps=[pending_scores])
         scores *= decays
         # The steps take their operands in fp16, so each row goes through them with a largest element of 1.
         peaks = gl.maximum(gl.max(gl.abs(scores), 1), 1e-30)
         to_outputs = scores * (1.0 / peaks)[:, None]
-    eliminators.store(inverse.eliminators(lower, SPEC.swap & 2 != 0))
-    if SPEC.publish == 3:
-        _publish(buffers, turn - SPEC.preparers, SPEC)
-    else:
-        fence_async_shared()
-        barrier()
+    eliminators.store(inverse.eliminators(lower, SHUFFLES=True))
+    fence_async_shared()
+    barrier()
 
     rows, columns = diagonals()
-    to_updates, squares = (rows == columns).to(gl.float32), 0.0
+    to_updates = (rows == columns).to(gl.float32)
     for step in gl.static_range(4):
         pending_updates, first = inverse.start_step(to_updates, eliminators, 3 - step)
         if SPEC.outputs:
             pending_outputs, second = inverse.start_step(to_outputs, eliminators, 3 - step)
-            if SPEC.l2norm and not GRAMS:  # this fills the wait
-                squares += _squares_of(q, step)
             waited = warpgroup_mma_wait(0, deps=[pending_updates, pending_outputs, first, second])
             to_updates, to_outputs = waited[0], waited[1]
         else:
@@ -143,20 +107,17 @@ def _prepare_chunk(buffers, eliminators, work, scale, turn, SPEC: gl.constexpr):
     wait_for(buffers.done, turn - SLOTS, SPEC)
     buffers.to_updates.index(slot).store(narrow(to_updates, DTYPE))
     if SPEC.outputs:
-        if SPEC.l2norm and not GRAMS:
-            q_norms *= _inverse_norms(squares)
-            buffers.q_factors.index(stage).store(from_start * q_norms)
         buffers.to_outputs.index(slot).store(narrow(to_outputs * (q_norms * peaks)[:, None], DTYPE))
     if DTYPE == gl.bfloat16 and count <= CHUNK:  # the last chunk also gets what that rounding lost
         barrier()
         remainders_in(eliminators).store(narrow(remainder(to_updates), DTYPE))
-    if SPEC.publish == 0:
-        _publish(buffers, turn, SPEC)
+    fence_async_shared()
+    barrier()
+    # Always true. Without the predicate, ptxas 12.8 allocates registers worse, and spills.
+    mbarrier.arrive(buffers.prepared.index(stage), pred=turn >= 0)
 
 
 @gluon.jit
 def prepare(buffers, work, scale, WHICH: gl.constexpr, SPEC: gl.constexpr):
     for turn in range(WHICH, work.chunks, SPEC.preparers):
         _prepare_chunk(buffers, buffers.eliminators.index(WHICH), work, scale, turn, SPEC)
-    if SPEC.publish != 0:
-        _publish(buffers, work.chunks - 1 - (work.chunks + 1 + WHICH) % SPEC.preparers, SPEC)

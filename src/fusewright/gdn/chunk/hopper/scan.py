@@ -64,24 +64,17 @@ def _scan_chunk(out_desc, buffers, work, state, turn, WHICH: gl.constexpr, SPEC:
     q, k = tile_at(buffers.q, stage), tile_at(buffers.k, stage)
     narrow_state = _operand(state, DTYPE, 64)
     wait_for(buffers.prepared, turn, SPEC)
-    if SPEC.swap & 1:
-        given, decay = _given(buffers, stage, WHICH), by_row(buffers.totals, stage)
-        if SPEC.scanners == 1:
-            k_factors = by_column(buffers.k_factors, stage)
-        barrier()
     pending_recalled = start_nt(narrow_state, k)
     if EARLY:
         pending_result = start_nt(narrow_state, q)
-    if not SPEC.swap & 1:
-        given, decay = _given(buffers, stage, WHICH), by_row(buffers.totals, stage)
+    given, decay = _given(buffers, stage, WHICH), by_row(buffers.totals, stage)
     if EARLY or not SPEC.outputs:
         state = _decayed(state, decay)
     if SPEC.outputs:
         recalled = warpgroup_mma_wait(1 if EARLY else 0, deps=[pending_recalled])
     else:
         recalled = warpgroup_mma_wait(0, deps=[pending_recalled, narrow_state])[0]
-    if not (SPEC.swap & 1 and SPEC.scanners == 1):
-        k_factors = by_column(buffers.k_factors, stage)
+    k_factors = by_column(buffers.k_factors, stage)
     errors = _operand(widen(given) - recalled * k_factors, DTYPE, 64)
 
     if SPEC.outputs and not EARLY:

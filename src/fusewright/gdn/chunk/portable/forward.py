@@ -8,7 +8,7 @@ The updates', whose diagonal is 1, is above it, transposed and in fp16.
 it goes through the chunks. So no chunk's state is written to memory.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -198,7 +198,7 @@ def build(plan: Plan, call: Chunk, config: Config) -> None:
     (batch, tokens, key_heads, key_dim), (heads, value_dim) = call.q.shape, call.v.shape[2:]
     (out, final_state), sequences, pdl = plan.outputs, sequences_of(call), plan.target.has_pdl
     cu_seqlens = common.boundaries_of(plan, call)
-    shared = dict(
+    shared: dict[str, Any] = dict(
         q=call.q,
         k=call.k,
         q_strides=call.q.stride(),
