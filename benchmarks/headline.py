@@ -183,6 +183,7 @@ PAGES: dict[str, dict[str, Callable[[Path], str]]] = {
         "vllm": speed_tables.vllm,
         "generation": speed_tables.generation,
         "patched models": speed_tables.patched_models,
+        "pairformer layer": speed_tables.pairformer_layer,
         "patched paths": speed_tables.patched_paths,
         "qlora": speed_tables.qlora,
         "qlora finetune": speed_tables.qlora_finetune,

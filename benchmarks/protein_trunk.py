@@ -4,7 +4,7 @@
 
 ESMFold's trunk is its 48 blocks in fp32, and ESMFold2's is its 24 pair layers in bf16, each for one pass without
 gradients. Weights and inputs are random. An error is the relative L2 error of the pair, against the stock trunk in
-fp32 on the same weights. Only triangle multiplication is fused: triangle attention and transitions run as they are.
+fp32 on the same weights. ESMFold2's transitions, and ESMFold's layers on the sequence, run as they are.
 """
 
 import copy
@@ -28,6 +28,7 @@ from fusewright import models
 from fusewright.harness import environment
 
 LENGTHS = 256, 512
+ONE_FOR_EACH_LAYER = "trimul.triangle_multiplication", "pairformer.triangle_attention", "pairformer.pair_transition"
 
 app = typer.Typer(add_completion=False)
 
@@ -81,10 +82,11 @@ def measure(trunk: Trunk, length: int, device: torch.device, precision: str, tur
     mask = (torch.arange(length, device=device) < length - length // 16)[None].to(trunk.dtype)
     exact = trunk.run(copy.deepcopy(stock).float(), pair.float(), mask.float())
     calls = {name: partial(trunk.run, module, pair, mask) for name, module in (("stock", stock), ("patched", patched))}
-    with fusewright.trace() as served:
+    with fusewright.trace() as traced:
         errors = {name: ((call() - exact).norm() / exact.norm()).item() for name, call in calls.items()}
+    served = [call for call in traced if call.operator in ONE_FOR_EACH_LAYER]
     if not served or len(served) != len(report.changed):
-        raise SystemExit(f"{len(served)} fused updates ran, in a trunk where:\n{report}")
+        raise SystemExit(f"{len(served)} fused layers ran, in a trunk where:\n{report}")
     sides = {name: {**figures, "error": errors[name]} for name, figures in steps.compare(calls, device, turns).items()}
     speedup = sides["stock"]["milliseconds"] / sides["patched"]["milliseconds"]
     return dict(dtype=str(trunk.dtype), backend=served[0].backend, fused_layers=len(served), speedup=speedup, **sides)

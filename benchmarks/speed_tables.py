@@ -39,6 +39,7 @@ SOURCES = (
     "attention_decode",
     *(file + ending for ending in POSED for file in (*BENCH_FILES, "generation")),
     *SCRIPTS,
+    "pairformer_layer",
     "packed_training_qwen",
     *QLORA_STEPS,
     "qlora_finetune",
@@ -339,6 +340,23 @@ def patched_models(folder: Path) -> str:
         errors = " and ".join(f"{side['error']:.2g}" for side in sides if "error" in side)
         rows.append([name, *(number(side["milliseconds"]) for side in sides), ratio(case["speedup"]), errors])
     return table(["Case", "Stock, ms", "Patched, ms", "Speed-up", "Their errors against stock fp32"], rows)
+
+
+def pairformer_layer(folder: Path) -> str:
+    if not exists(folder, "pairformer_layer"):
+        return NOT_RECORDED
+    rows = []
+    for case in read(folder, "pairformer_layer")["cases"]:
+        sides = case["cuequivariance"], case["patched"]
+        gpu, wall, peak = (
+            " and ".join(number(side[key] / unit) for side in sides)
+            for key, unit in (("gpu_milliseconds", 1), ("milliseconds", 1), ("peak_bytes", 2**20))
+        )
+        errors = " and ".join(f"{side['error']:.2g}" for side in sides if "error" in side)
+        rows.append(
+            [f"{case['mode'].capitalize()}, N = {case['length']:,}", gpu, ratio(case["speedup"]), wall, peak, errors]
+        )
+    return table(["Case", "GPU time, ms", "Speed-up", "Wall time, ms", "Peak memory, MiB", "Errors against fp32"], rows)
 
 
 def qlora(folder: Path) -> str:

@@ -149,8 +149,10 @@ def check_own_forward(name: str, part: Any) -> None:
         raise ValueError(f"{name} is a {type(part).__name__}, whose forward computes something of its own")
 
 
-def _is_like_norm(part: Any) -> bool:
-    """Whether a module of another class stands for a LayerNorm."""
+def is_norm(part: Any) -> bool:
+    """Whether a module is a LayerNorm, or of another class that stands for one."""
+    if isinstance(part, nn.LayerNorm):
+        return True
     has_parameters = all([key in part._parameters or hasattr(part, key) for key in ("weight", "bias")])
     return "LayerNorm" in type(part).__name__ and has_parameters and hasattr(part, "eps")
 
@@ -162,7 +164,7 @@ def check_parts(module: Any, layout: Layout) -> None:
         for name in names:
             if not is_plain(part := parts[name]):
                 raise ValueError(f"{name} {_HOOKED}")
-            if not (isinstance(part, kind) or (kind is nn.LayerNorm and _is_like_norm(part))):
+            if not (isinstance(part, kind) or (kind is nn.LayerNorm and is_norm(part))):
                 raise ValueError(f"{name} is a {type(part).__name__}, not a {kind.__name__}")
 
 

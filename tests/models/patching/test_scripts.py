@@ -39,7 +39,7 @@ def test_the_training_step(run, device):
 
 def test_the_protein_trunks(run):
     esmfold, esmfold2 = run("protein_trunk.py", "--small --length 24 --turns 1")["cases"]
-    assert esmfold["fused_layers"] == esmfold2["fused_layers"] == 4
+    assert (esmfold["fused_layers"], esmfold2["fused_layers"]) == (12, 4)
     assert esmfold["patched"]["error"] <= accuracy.CHAIN
     assert esmfold2["patched"]["error"] <= 2 * esmfold2["stock"]["error"]
 

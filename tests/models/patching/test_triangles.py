@@ -130,7 +130,7 @@ def test_a_layer_whose_forward_was_replaced_is_left(tree, inputs):
     assert torch.equal(fused_calls(lambda: layer(*inputs))[0], -stock(*inputs))
 
 
-def test_esmfold_folds_as_before_and_says_what_is_not_accelerated():
+def test_esmfold_folds_as_before():
     transformers = pytest.importorskip("transformers")
     structure = dict(sequence_dim=16, pairwise_dim=16, ipa_dim=4, resnet_dim=8, num_heads_ipa=2, num_blocks=1)
     trunk = dict(num_blocks=1, sequence_state_dim=32, pairwise_state_dim=32, structure_module=structure)
@@ -144,11 +144,12 @@ def test_esmfold_folds_as_before_and_says_what_is_not_accelerated():
             nn.Linear.reset_parameters(layer)  # some start at zero
     expected = model(residues, num_recycles=1)
     report = models.patch(model, triangle_precision="full")
-    assert {"trunk.blocks.0.tri_mul_in", "trunk.blocks.0.tri_mul_out"} <= {*report.changed}
-    assert "triangle attention is not accelerated" in report.left["trunk.blocks.0.tri_att_start"]
+    layers = "tri_mul_in", "tri_mul_out", "tri_att_start", "tri_att_end", "mlp_pair"
+    assert {f"trunk.blocks.0.{name}" for name in layers} <= {*report.changed}
     with fusewright.backend("reference"), fusewright.trace() as calls:
         found = model(residues, num_recycles=1)
     assert sum(call.operator.startswith("trimul") for call in calls) == 4
+    assert sum(call.operator == "pairformer.triangle_attention" for call in calls) == 4
     torch.testing.assert_close((found.s_z, found.positions), (expected.s_z, expected.positions), atol=1e-4, rtol=1e-4)
     with fusewright.trace() as calls:
         assert torch.equal(model(residues, num_recycles=1).s_z, expected.s_z) and not calls  # the CPU stays stock

@@ -22,13 +22,18 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 def _sites(model: nn.Module, options: Mapping[str, Any]) -> Iterator[tuple[str, Kind, Site]]:
     modules = dict(model.named_modules())
+    covered: set[nn.Module] = set()
     for name, module in modules.items():
+        if module in covered:
+            continue
         path = name.split(".") if name else []
         for kind in table.KINDS:
             if kind.matches(module):
                 ancestors = tuple(modules[".".join(path[:depth])] for depth in reversed(range(len(path))))
                 chosen = {option: options.get(option, values[0]) for option, values in kind.options.items()}
                 yield name, kind, Site(module, ancestors, chosen)
+                if kind.whole:
+                    covered.update(module.modules())
 
 
 def patch(model: nn.Module, **options: Any) -> Report:

@@ -25,3 +25,4 @@ class Kind:
     unsupported: Callable[[Site], str | None]  # why this one must be left; asked of all before anything changes
     apply: Callable[[Site], None]  # makes its changes through `edits`, so that `unpatch` can undo them
     options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # keywords of `patch`: values, default first
+    whole: bool = False  # whether its finding also stands for its parts, which are then of no kind

@@ -1,7 +1,7 @@
 """The kinds of layer that `patch` knows."""
 
 from fusewright.models.latent.layers import FORMATS, is_latent
-from fusewright.models.patching import attention_layers, delta_layers, latent_layers, triangle_layers
+from fusewright.models.patching import attention_layers, delta_layers, latent_layers, pair_layers, triangle_layers
 from fusewright.models.patching.kind import Kind
 from fusewright.trimul.update.api import PRECISIONS
 
@@ -16,10 +16,5 @@ KINDS: tuple[Kind, ...] = (
         triangle_layers.apply,
         options={"triangle_precision": PRECISIONS},
     ),
-    Kind(
-        "triangle attention",
-        triangle_layers.is_attention,
-        unsupported=lambda site: "triangle attention is not accelerated: our attention takes no pair bias",
-        apply=lambda site: None,
-    ),
+    *pair_layers.KINDS,
 )

@@ -20,10 +20,6 @@ def is_update(module: nn.Module) -> bool:
     return any(layout.children <= parts for layout in LAYOUTS) or "TriangleMul" in type(module).__name__
 
 
-def is_attention(module: nn.Module) -> bool:
-    return "TriangleAttention" in type(module).__name__
-
-
 def unsupported(site: Site) -> str | None:
     return edits.why_not_wrap(site.module) or TriangleMultiplication.obstacle(site.module)
 

@@ -18,7 +18,7 @@ from fusewright.runtime.target import Target
 
 __all__ = ["build", "choose", "unsupported"]
 
-FORWARD, BACKWARD = Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2)
+FORWARD, BACKWARD = Tiling(64, 128, 4, 1), Tiling(64, 64, 4, 2)
 
 
 @triton.jit(do_not_specialize=["count"])

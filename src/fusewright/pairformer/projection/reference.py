@@ -19,7 +19,7 @@ def backward(call: Gradients) -> list[Tensor]:
     d_normed = torch.zeros_like(x)
     for weight, d_result in zip([call.narrow, *call.wide], [call.d_narrow, *call.d_wide], strict=True):
         if weight is not None and d_result is not None:
-            d_normed += rows.linear(d_result.to(x.dtype), weight.T)
+            d_normed += rows.linear(d_result.to(x.dtype).contiguous(), weight.T)
     centred = x - x.mean(1, keepdim=True)
     factor = (centred.square().mean(1, keepdim=True) + call.eps).rsqrt()
     unit = centred * factor

@@ -16,7 +16,7 @@ from fusewright.runtime.target import Target
 
 __all__ = ["build", "choose", "unsupported"]
 
-FORWARD, BACKWARD = Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)
+FORWARD, BACKWARD = Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 1)
 
 
 @triton.jit
