@@ -10,8 +10,6 @@ class Config(NamedTuple):
     scan_rows: int  # of a state, in one block
     stages: int
     reverse_stages: int
-    prefetch: bool = True
-    staged: bool = True
 
 
 def choose(call: ChunkBackward, target: Target) -> Config:

@@ -7,7 +7,7 @@ from fusewright.gdn.chunk.backward.hopper.config import Config
 from fusewright.gdn.chunk.backward.hopper.prepare import gdn_backward_prepare
 from fusewright.gdn.chunk.backward.hopper.qk import gdn_backward_qk
 from fusewright.gdn.chunk.backward.hopper.scan import gdn_backward_scans
-from fusewright.gdn.chunk.backward.steps import CHUNK, TILE, Steps, strided
+from fusewright.gdn.chunk.backward.steps import CHUNK, TILE, Steps
 from fusewright.runtime.plan import Plan, Tma
 
 DIM = 128
@@ -48,7 +48,7 @@ def _scans(plan: Plan, steps: Steps, config: Config) -> None:
     )
 
 
-def _qk(plan: Plan, steps: Steps, config: Config) -> None:
+def _qk(plan: Plan, steps: Steps) -> None:
     tensors = {"q": steps.q, "k": steps.k, "errors": steps.errors, "dv": steps.dv, "d_out": steps.d_out}
     items = steps.slots * steps.spec.key_heads
     steps.launch(
@@ -59,17 +59,12 @@ def _qk(plan: Plan, steps: Steps, config: Config) -> None:
         states_desc=plan.tma(steps.states, (1, DIM, DIM)),
         d_states_desc=plan.tma(steps.d_states, (1, DIM, DIM)),
         levels_desc=plan.tma(steps.levels.view(-1), (TILE,), swizzle=0),
-        dq_desc=_tokens(plan, steps.dq, TILE),
-        dk_desc=_tokens(plan, steps.dk, TILE),
-        prefetched=tuple(map(strided, tensors.values())),
         dq=steps.dq,
         dk=steps.dk,
         dots=steps.dots,
         last_levels=steps.last_levels,
         table=steps.table,
         items=items,
-        PREFETCH=config.prefetch,
-        STAGED=config.staged,
     )
 
 
@@ -85,5 +80,5 @@ def build(plan: Plan, call: ChunkBackward, config: Config) -> None:
         scores_desc=plan.tma(steps.scores, (1, CHUNK, CHUNK)),
     )
     _scans(plan, steps, config)
-    _qk(plan, steps, config)
+    _qk(plan, steps)
     steps.finish()

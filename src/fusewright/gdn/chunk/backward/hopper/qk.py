@@ -4,9 +4,9 @@ Tile: 128 tokens of one key head. Its value heads follow each other, in three ph
     reads, and the keys' writes. The writes compute their scores transposed, so all scores feed WGMMAs from registers.
 Warp roles: two consumer warpgroups own 64 tokens each, and a producer starts the TMA copies. Blocks are persistent.
 Shared memory: 226 KiB, for one each of q, k, the errors, dv, the output's gradient, the state and its gradient. Nothing
-    has two slots. Each is refilled as soon as its last phase has read it, from L2 if it is needed again soon.
+    has two slots. Each is refilled as soon as its last phase has read it.
 Barriers: a pipeline for each of those seven, and one that joins the consumers before they read what either has
-    cleared of a short tile, or overwrite q and k with the results.
+    cleared of a short tile.
 """
 
 from triton.experimental import gluon
@@ -240,7 +240,7 @@ def _store(target, gradient, row, count, key_head, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.constexpr, SPEC: gl.constexpr):
+def _consume(shared, joined, tensors, work, HALF: gl.constexpr, SPEC: gl.constexpr):
     buffers = by_name(shared)
     dq, dk, all_dots, last_levels = tensors
     table, tokens, items = work
@@ -252,7 +252,8 @@ def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.const
         row, count = tile_at(table, slot, tokens)
         if count > 0:
             dq_sum = _pack(gl.zeros([CHUNK, DIM], gl.float32, wgmma_layout(DIM)), DTYPE)
-            dk_sum = dq_sum
+            # Not a second name for dq_sum: Triton would then take that for unchanged by the loop, and not carry it.
+            dk_sum = _pack(gl.zeros([CHUNK, DIM], gl.float32, wgmma_layout(DIM)), DTYPE)
             for member in range(GROUP):
                 entry, turn = slot * SPEC.heads + key_head * GROUP + member, round * GROUP + member
                 dots = all_dots + gl.cast(entry, gl.int64) * (common.DOTS * TILE) + HALF * CHUNK
@@ -271,21 +272,12 @@ def _consume(shared, joined, tensors, work, HALF: gl.constexpr, STAGED: gl.const
                     gradient = _reads(buffers, dots, round, turn, keys, HALF, SPEC) + _unpack(dq_sum, DTYPE)
                     dq_sum, dk_sum = dk_sum, _pack(gradient, DTYPE)  # they trade places twice
                 dk_sum = _pack(_writes(buffers, dots, last_level, HALF, SPEC) + _unpack(dk_sum, DTYPE), DTYPE)
-            if STAGED and count == TILE:
-                joins = _join(joined, joins)  # neither consumer still reads q or k
-                for keys in range(1, fresh_zero() - 1, -1):
-                    own = in_slot(buffers.q, keys)
-                    _half(own, HALF).store(_finish(dk_sum, own, HALF, SPEC))
-                    fence_async_shared()
-                    release_tile(own)
-                    dk_sum = dq_sum
-            else:
-                for keys in range(1, fresh_zero() - 1, -1):
-                    own = in_slot(buffers.q, keys)
-                    gradient = _finish(dk_sum, own, HALF, SPEC)
-                    release_tile(own)
-                    _store(dk if keys == 1 else dq, gradient, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
-                    dk_sum = dq_sum
+            for keys in range(1, fresh_zero() - 1, -1):
+                own = in_slot(buffers.q, keys)
+                gradient = _finish(dk_sum, own, HALF, SPEC)
+                release_tile(own)
+                _store(dk if keys == 1 else dq, gradient, row + HALF * CHUNK, count - HALF * CHUNK, key_head, SPEC)
+                dk_sum = dq_sum
             round += 1
 
 
@@ -299,9 +291,6 @@ def gdn_backward_qk(
     states_desc,
     d_states_desc,
     levels_desc,
-    dq_desc,
-    dk_desc,
-    prefetched,
     dq,
     dk,
     dots,
@@ -309,11 +298,9 @@ def gdn_backward_qk(
     table,
     tokens,
     items,
-    PREFETCH: gl.constexpr,
-    STAGED: gl.constexpr,
     SPEC: gl.constexpr,
 ):
-    """An item is a tile's slot and a key head. `prefetched` has the first five tensors, each with its two strides."""
+    """An item is a tile's slot and a key head."""
     sources = Inputs(q_desc, k_desc, errors_desc, dv_desc, d_out_desc, states_desc, d_states_desc, levels_desc)
     levels = gl.allocate_shared_memory(gl.float32, [4, TILE], levels_desc.layout)
     buffers = (
@@ -330,12 +317,9 @@ def gdn_backward_qk(
     pdl_launch_dependents(SPEC.pdl)
     gl.warp_specialize(
         [
-            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 0, STAGED, SPEC)),
-            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 1, STAGED, SPEC)),
-            (
-                produce,
-                (sources, (dq_desc, dk_desc), buffers, prefetched, (table, tokens, items), PREFETCH, STAGED, SPEC),
-            ),
+            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 0, SPEC)),
+            (_consume, (buffers, joined, (dq, dk, dots, last_levels), (table, tokens, items), 1, SPEC)),
+            (produce, (sources, buffers, (table, tokens, items), SPEC)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[240, 24],
