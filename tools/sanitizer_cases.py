@@ -7,6 +7,7 @@ import torch
 from fusewright.harness.checking import kernel_backends
 from fusewright.harness.families import FAMILIES
 from fusewright.harness.families.attention.checks import Attention
+from fusewright.harness.families.gdn.chunks import Chunk
 from fusewright.harness.families.mla.decode_checks import Decode
 from fusewright.harness.families.moe.checks import named
 from fusewright.harness.families.moe.trials import Format, Layer, Product
@@ -37,6 +38,8 @@ _CASES = {
     "moe/experts/large-m": named("experts", Layer(tokens=330, top_k=4, experts=64, hidden=128, inner=320)),
     "moe/experts/down-reduce": named("experts", Layer(tokens=2, top_k=7, experts=64, hidden=1088, inner=128)),
     "moe/experts/down-long": named("experts", Layer(tokens=1, top_k=13, experts=16, hidden=128, inner=1024)),
+    "moe/linear/unpacked": named("linear", Product(tokens=4100, rows=64, columns=128)),
+    "gdn/chunk/segments": Chunk(8192).case(""),
     "attention/more-blocks-than-sms": Attention(None, 3, 5, batch=SM_90.num_sms + 1, training=False).case(""),
     "attention/recomputed": _ATTENTION.case(""),
     "attention/stored": replace(_ATTENTION, mask=None, causal=True).case(""),
@@ -47,3 +50,5 @@ _CASES = {
 
 # By the case's name and a backend.
 RUNS = {(name, backend): case.build for name, case in _CASES.items() for backend in kernel_backends(case, SM_90)}
+# Triangle attention's Hopper kernels run only when they are forced.
+RUNS["pairformer/attention/starting", "hopper"] = _CHECKS["pairformer/attention/starting"].build

@@ -132,7 +132,8 @@ def test_loading_any_weights_of_the_same_format_keeps_a_graphs_memory(layer, mak
 
 def test_the_weight_attribute_is_dequantised_and_read_only(device):
     packed = moe.PackedWeight.quantize(torch.randn(40, 64, device=device))
-    layer, dense = moe.Linear(packed).half(), packed.dequantize(torch.float16)
+    layer, dense = moe.Linear(packed).half(), moe.embedding(torch.arange(40, device=device), packed, torch.float16)
+    torch.testing.assert_close(dense, packed.dequantize(torch.float16))  # a GPU fuses the multiply and the add
     assert isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.float16 and not list(layer.parameters())
     for rows in slice(None), slice(3, 99, 2), slice(9, 2), slice(-7, None), 5:
         assert torch.equal(layer.weight[rows], dense[rows])

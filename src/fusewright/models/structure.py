@@ -50,7 +50,9 @@ def _under_trainer(forward: Any) -> Any:
 
 def _under_patch(module: nn.Module) -> Any:
     """What replaced the module's forward, looking through `patch`'s own wrappers. None if nothing did."""
-    forward = _under_trainer(vars(module).get("forward"))
+    if "forward" not in vars(module):
+        return None
+    forward = _under_trainer(vars(module)["forward"])
     while hasattr(forward, "__wrapped__") and _origin(forward).startswith("fusewright."):
         forward = forward.__wrapped__  # type: ignore[union-attr]
     return None if getattr(forward, "__func__", None) is type(module).forward else forward

@@ -17,8 +17,6 @@ class LazyTensor(Tensor):
         rows: computes a range of the first dimension.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, rows: Callable[[range], Tensor]
     ) -> "LazyTensor":

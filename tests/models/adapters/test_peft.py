@@ -294,3 +294,12 @@ def test_training_on_a_gpu_matches_the_cpu(peft, load):
 def test_copies_keep_their_adapter(peft, load):
     model = adapted(peft, load(), **ALL)
     assert torch.equal(logits(copy.deepcopy(model)), logits(model))
+
+
+def test_an_adapter_on_a_packed_head_and_embedding_leaves_their_weights_out(peft, load, tmp_path):
+    model = adapted(peft, load(tie_word_embeddings=False), target_modules=["embed_tokens", "lm_head", "q_proj"])
+    model.save_pretrained(tmp_path)
+    assert all("lora_" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
+    again = peft.PeftModel.from_pretrained(load(tie_word_embeddings=False), tmp_path)
+    assert torch.equal(logits(again), logits(model))
+    assert "lm_head.scales" in again.unload().state_dict()

@@ -36,6 +36,7 @@ def test_the_fine_tune(run, tmp_path):
     )
 
 
-def test_the_gradients(run):
-    (table,) = run("packed_gradients", "--small --backend reference")["tables"]
+def test_the_gradients(run, device):
+    backend = "portable" if device.type == "cuda" else "reference"  # a CUDA graph cannot hold the reference
+    (table,) = run("packed_gradients", f"--small --backend {backend}")["tables"]
     assert [row["Weight"] for row in table["rows"]] == ["64 × 128", "4 × 64 × 128"]

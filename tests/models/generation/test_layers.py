@@ -118,8 +118,11 @@ def test_launches_of_a_layer(tiny, prompts, device, monkeypatch):
 def test_a_few_tokens_are_routed_in_the_norms_launch(tiny, own_logits, monkeypatch, name):
     monkeypatch.setattr(decoders, "has_kernels", lambda device: True)
     model, text = tiny(name), torch.randint(1, 96, (9,))
-    with fusewright.trace() as calls, fusewright.backend("reference"):
-        ours, theirs = make_decoder(model, 1, 9, "native", False)[0].prefill([text])[0], own_logits(model, text)[-1]
+    with fusewright.backend("reference"), torch.no_grad():
+        decoder, theirs = make_decoder(model, 1, 9, "native", False)[0], own_logits(model, text)[-1]
+        decoder.prefill([text[:-1]])  # on a GPU it is padded to more than a few tokens
+        with fusewright.trace() as calls:
+            ours = decoder.step(text[-1:].to(model.device))[0]
     assert "norm.add_rms_linear" in [call.operator for call in calls]
     assert (ours - theirs).norm() / theirs.norm() <= accuracy.CHAIN
 

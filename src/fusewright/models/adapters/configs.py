@@ -56,6 +56,19 @@ def check_merge(tuner: Any) -> None:
                 )
 
 
+def _drop_base_layer(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name in [name for name in state if name.startswith(f"{prefix}base_layer.")]:
+        del state[name]
+
+
+def hide_packed_embeddings(model: nn.Module) -> None:
+    """PEFT saves an adapted embedding or head with the adapter. A packed one would then replace another model's."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, BaseTunerLayer) and name.endswith(("embed_tokens", "lm_head")):
+            if hasattr(type(layer.get_base_layer()), "packed"):
+                layer.register_state_dict_post_hook(_drop_base_layer)
+
+
 def prepare(config: Any, model: nn.Module) -> None:
     """Changes `config` in place, as PEFT itself does."""
     layers = _layers(model)

@@ -23,7 +23,9 @@ def _inject(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **optio
     configs.prepare(tuner.peft_config[adapter_name], model)
     norms.fuse(model)
     tuner._check_merge_allowed = functools.partial(configs.check_merge, tuner)
-    return type(tuner).inject_adapter(tuner, model, adapter_name, *args, **options)
+    injected = type(tuner).inject_adapter(tuner, model, adapter_name, *args, **options)
+    configs.hide_packed_embeddings(model)
+    return injected
 
 
 def _on_child(parent: Any, name: str, child: nn.Module | None) -> None:

@@ -87,7 +87,7 @@ def measure(checkpoint: Checkpoint, ids: Tensor, read: Read) -> dict[str, Tensor
     def before(slot: Slot, module: Any, inputs: tuple[Tensor, ...]) -> None:
         module.weight.data = _dense(read(slot), dtype)
         if not isinstance(module, nn.Embedding):
-            found[slot.name] = importance_of(*inputs, experts=slot.shape[0] if slot.experts else 1)
+            found[slot.name] = importance_of(inputs[0], inputs[1] if slot.experts else None, slot.shape[0])
 
     def after(module: Any, *_: object) -> None:
         module.weight.data = absent.expand(module.weight.shape)

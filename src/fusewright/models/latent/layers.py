@@ -31,14 +31,16 @@ def is_latent(module: nn.Module) -> bool:
 
 def unsupported_parts(layer: Any) -> str | None:
     """The step reads the weights of two parts and does not call them. Adapters and hooks may come at any time."""
-    expansion, norm = split(layer.kv_b_proj)[0], layer.kv_a_layernorm
+    expansion, norm = layer.kv_b_proj, layer.kv_a_layernorm
+    if type(expansion) is not nn.Linear:
+        expansion = split(expansion)[0]
     is_dense = type(expansion) is nn.Linear and type(expansion.weight) is nn.Parameter
     is_ours = type(expansion).__module__.startswith("fusewright.") and not is_adapted(type(expansion))
     if not (is_dense or is_ours) or getattr(expansion, "bias", None) is not None:
         return "its kv_b_proj has an adapter, a bias or weights of another library, which cannot be absorbed"
     if not structure.is_plain_norm(norm):
         return f"its kv_a_layernorm is a {type(norm).__name__}"
-    if structure.any_watched([layer.kv_b_proj, expansion, norm]):
+    if any(map(structure.is_watched, {layer.kv_b_proj, expansion, norm})):
         return "its kv_b_proj or kv_a_layernorm has a hook"
     return None
 
@@ -64,7 +66,7 @@ def expansion_weight(layer: Any, dtype: torch.dtype) -> Tensor:
 
     No copy is kept, since not every change to a weight can be detected: inference mode and `.data` bump no version.
     """
-    projection, term = split(layer.kv_b_proj)
+    projection, term = (layer.kv_b_proj, None) if type(layer.kv_b_proj) is nn.Linear else split(layer.kv_b_proj)
     if not isinstance(projection, moe.Linear):
         return projection.weight.to(dtype)
     rows = torch.arange(projection.out_features, device=projection.codes.device)

@@ -36,7 +36,7 @@ def outputs(call: RouteCall) -> list[Output]:
     """The weights come first, since `opcheck` cannot differentiate an operator whose first result is an int."""
     logits, bias = call.logits, call.bias
     checks.tensor("logits", logits, checks.FLOAT_DTYPES, "tokens", "experts")
-    experts = logits.shape[1] - call.shared_expert
+    experts = logits.shape[1] - int(call.shared_expert)
     checks.integer("the number of experts in logits", experts, 1, MAX_EXPERTS)
     if experts % call.groups:
         raise ValueError(f"groups is {call.groups}; accepted: a divisor of the number of experts, {experts}")
@@ -46,7 +46,7 @@ def outputs(call: RouteCall) -> list[Output]:
         raise ValueError("group_score is 'top_2'; accepted: 'max', since a group has one expert")
     checks.tensor("bias", bias, checks.FLOAT_DTYPES, experts)
     checks.same_device(logits=logits, bias=bias)
-    shape = logits.shape[0], call.top_k + call.shared_expert
+    shape = logits.shape[0], call.top_k + int(call.shared_expert)
     return [Output(shape, torch.float32), Output(shape, torch.int32)]
 
 

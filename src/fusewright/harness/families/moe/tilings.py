@@ -47,7 +47,7 @@ def uses(build: Layer | Product, target: Target) -> set[Use]:
 
 def _candidates() -> list[Layer]:
     """The fewest weights first."""
-    sides = 256, 640, 768, 1152, 2176, 4224, 8320
+    sides = 256, 640, 768, 1152, 2176, 3200, 4224, 8320
     one_token = [(1, top_k) for top_k in (*range(1, 17), 32, 128)]
     layers = [
         Layer((format,) * 3, tokens, top_k, experts, hidden, inner)

@@ -9,5 +9,5 @@ FAMILY = Family(
     benchmarks=attention_benchmarks.BENCHMARKS,
     small_benchmarks=attention_benchmarks.SMALL_BENCHMARKS,
     configs=lambda target: [*attention_checks.configs(target), *layers.CONFIGS],
-    drawn=attention_checks.drawn,
+    drawn=lambda target, seed: [*attention_checks.drawn(target, seed), *layers.drawn(target, seed)],
 )

@@ -11,7 +11,9 @@ from torch.nn import functional
 from fusewright import pairformer
 from fusewright.harness.accuracy import CHAIN, SINGLE_PRECISION, Expected, relative_error
 from fusewright.harness.cases import CheckCase, Trial
+from fusewright.harness.drawing import Dice, draw
 from fusewright.harness.inputs import Inputs
+from fusewright.runtime.target import Target
 
 Tensors = dict[str, Any]
 
@@ -205,3 +207,13 @@ LAYERS = {
 }
 CHECKS = [layer.case("autocast") for layer in LAYERS["autocast"]]
 CONFIGS = [layer.case(name) for name, layers in LAYERS.items() for layer in layers if name != "autocast"]
+
+
+def _draw(dice: Dice, name: str) -> CheckCase:
+    base: Any = dice.choice(CHECKS).build
+    case = replace(base, length=dice.size(8, 70), batch=dice.size(1, 3)).case(name)
+    return replace(case, name=f"layers/{name}")
+
+
+def drawn(target: Target, seed: int) -> list[CheckCase]:
+    return draw(_draw, 30, target, seed)

@@ -16,7 +16,7 @@ BLOCK = 128  # the kernels pad queries and keys to at most this
 
 def unsupported(call: Call, target: Target) -> str | None:
     if backends.forced() != "hopper":
-        return "its fix for a race has not yet run on a GPU"
+        return "its fix for a race is not yet confirmed"
     batch, rows, heads, queries, _ = call.q.shape
     dtypes = (torch.bfloat16,) if isinstance(call, Forward) else checks.HALF_DTYPES  # the forward needs bf16's range
     if call.q.dtype not in dtypes or width_of(call) > 64 or rows < MIN_ROWS or call.q.numel() == 0:
