@@ -26,7 +26,7 @@ def _least_bits(slot: Slot, skeleton: Skeleton) -> int:
         return SENSITIVE_BITS if slot.experts is None else 1
     if slot.name == f"{EMBEDDING if skeleton.config.tie_word_embeddings else HEAD}.weight":
         return SENSITIVE_BITS
-    return MIN_UNIFORM_BITS if ".self_attn." in slot.name else 1
+    return MIN_UNIFORM_BITS if ".self_attn." in slot.name or ".linear_attn." in slot.name else 1
 
 
 def kind_of(name: str) -> str:
