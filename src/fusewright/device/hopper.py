@@ -157,3 +157,13 @@ def rescale_rows(product, factors):
     return gl.inline_asm_elementwise(
         _rescale_code(COUNT), _rescale_constraints(COUNT), operands, gl.float32, False, COUNT
     )
+
+
+@gluon.jit
+def upcast(values):
+    """To fp32. The compiler would spend three instructions on two bf16 values."""
+    if values.dtype == gl.bfloat16:
+        asm: gl.constexpr = "{ .reg .b32 low; shl.b32 low, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, low; }"
+        return gl.inline_asm_elementwise(asm, "=r,=r,r", [values], gl.float32, True, 2)
+    else:
+        return values.to(gl.float32)

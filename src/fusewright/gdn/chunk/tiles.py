@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from fusewright.device.hopper import wgmma_layout
+from fusewright.device.hopper import upcast, wgmma_layout
 
 
 @gluon.constexpr_function
@@ -23,19 +23,9 @@ def narrow(values, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def widen(values):
-    """To fp32. For a pair of bf16 numbers the compiler would take three instructions."""
-    if values.dtype == gl.bfloat16:
-        ASM: gl.constexpr = "{ .reg .b32 low; shl.b32 low, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, low; }"
-        return gl.inline_asm_elementwise(ASM, "=r,=r,r", [values], gl.float32, True, 2)
-    else:
-        return values.to(gl.float32)
-
-
-@gluon.jit
 def remainder(values):
     """What rounding fp32 to bf16 loses."""
-    return values - widen(narrow(values, gl.bfloat16))
+    return values - upcast(narrow(values, gl.bfloat16))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusewright.device.hopper import opaque_zero, wgmma_layout
+from fusewright.device.hopper import opaque_zero, upcast, wgmma_layout
 from fusewright.device.versions import barrier, tma_store
 from fusewright.gdn.chunk.hopper.stages import (
     CHUNK,
@@ -30,7 +30,6 @@ from fusewright.gdn.chunk.tiles import (
     narrow,
     remainder,
     row_layout,
-    widen,
 )
 
 
@@ -75,7 +74,7 @@ def _scan_chunk(out_desc, buffers, work, state, turn, WHICH: gl.constexpr, SPEC:
     else:
         recalled = warpgroup_mma_wait(0, deps=[pending_recalled, narrow_state])[0]
     k_factors = by_column(buffers.k_factors, stage)
-    errors = _operand(widen(given) - recalled * k_factors, DTYPE, 64)
+    errors = _operand(upcast(given) - recalled * k_factors, DTYPE, 64)
 
     if SPEC.outputs and not EARLY:
         result = warpgroup_mma_wait(0, deps=[start_nt(narrow_state, q), narrow_state])[0]
@@ -133,7 +132,7 @@ def _scan_last_chunk(out, buffers, work, state, WHICH: gl.constexpr, SPEC: gl.co
     wait_for(buffers.prepared, turn, SPEC)
     recalled = _product(narrow_state, k) * by_column(buffers.k_factors, stage)
     is_present = gl.arange(0, CHUNK, gl.SliceLayout(0, wgmma_layout(CHUNK)))[None, :] < work.end - first
-    errors = _operand(gl.where(is_present, widen(_given(buffers, stage, WHICH)) - recalled, 0.0), DTYPE, 64)
+    errors = _operand(gl.where(is_present, upcast(_given(buffers, stage, WHICH)) - recalled, 0.0), DTYPE, 64)
     if SPEC.outputs:
         result = _product(narrow_state, tile_at(buffers.q, stage)) * by_column(buffers.q_factors, stage)
         result = warpgroup_mma(errors, buffers.to_outputs.index(slot).permute((1, 0)), result)

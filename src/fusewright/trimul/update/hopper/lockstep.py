@@ -11,12 +11,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from fusewright.device.hopper import make_barriers, opaque_zero, plain_layout, tile_layout
+from fusewright.device.hopper import make_barriers, opaque_zero, plain_layout, tile_layout, upcast
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import barrier, tma_load
 from fusewright.trimul.update import call
 from fusewright.trimul.update.hopper import config, tile_io
-from fusewright.trimul.update.hopper.norms import measure, standardise, tanh, upcast
+from fusewright.trimul.update.hopper.norms import measure, standardise, tanh
 from fusewright.trimul.update.packing import GATE_UNIT, OUT_EPS, OUT_UNIT, TILE_COUNTER
 
 WIDTH, PAIRS = gl.constexpr(call.FUSED_WIDTH), gl.constexpr(config.LOCKSTEP_PAIRS)

@@ -3,6 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fusewright.device.hopper import upcast
+
 
 @gluon.jit
 def tanh(values):
@@ -34,16 +36,6 @@ def _within(values, LEFT: gl.constexpr):
     if LEFT < STEP:
         values = gl.where((gl.arange(0, STEP, gl.SliceLayout(0, values.type.layout)) < LEFT)[None, :], values, 0.0)
     return values
-
-
-@gluon.jit
-def upcast(values):
-    """To fp32. The compiler would spend three instructions on two bf16 values."""
-    if values.dtype == gl.bfloat16:
-        asm: gl.constexpr = "{ .reg .b32 low; shl.b32 low, $2, 16; and.b32 $1, $2, 0xffff0000; mov.b32 $0, low; }"
-        return gl.inline_asm_elementwise(asm, "=r,=r,r", [values], gl.float32, True, 2)
-    else:
-        return values.to(gl.float32)
 
 
 @gluon.jit

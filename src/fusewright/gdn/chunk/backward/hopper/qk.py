@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fusewright.device.hopper import (
     make_barriers,
     store_layout,
+    upcast,
     wgmma_layout,
 )
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
@@ -46,7 +47,6 @@ from fusewright.gdn.chunk.tiles import (
     narrow,
     remainder,
     start_product,
-    widen,
 )
 
 
@@ -62,7 +62,7 @@ def _half(buffer, HALF: gl.constexpr):
 
 @gluon.jit
 def _values(buffer, HALF: gl.constexpr):
-    return widen(_half(buffer, HALF).load(wgmma_layout(DIM)))
+    return upcast(_half(buffer, HALF).load(wgmma_layout(DIM)))
 
 
 @gluon.jit

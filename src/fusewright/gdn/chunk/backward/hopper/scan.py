@@ -19,12 +19,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusewright.device.hopper import consumer_release, consumer_wait, make_pipeline, producer_acquire, wgmma_layout
+from fusewright.device.hopper import (
+    consumer_release,
+    consumer_wait,
+    make_pipeline,
+    producer_acquire,
+    upcast,
+    wgmma_layout,
+)
 from fusewright.device.pdl import pdl_launch_dependents, pdl_wait
 from fusewright.device.versions import barrier, tma_load, tma_store
 from fusewright.gdn.chunk.backward.common import CHUNK, DECAY, QUERY, READ, WRITE, sequence_at
 from fusewright.gdn.chunk.backward.hopper.slots import DIM, allocate, matrix
-from fusewright.gdn.chunk.tiles import as_operand, clear_rows, narrow, remainder, row_layout, start_product, widen
+from fusewright.gdn.chunk.tiles import as_operand, clear_rows, narrow, remainder, row_layout, start_product
 
 ROWS = gl.constexpr(64)  # of the state, in one consumer
 
@@ -146,7 +153,7 @@ def _consume(slots, pipeline, results, place, PART: gl.constexpr, REVERSE: gl.co
             entry = (place.slot + chunk // 2) * SPEC.heads + place.head
             tma_store(results.states_desc, [entry, column, 0], staged_state.index(0))
         state *= factors.slice(DECAY * CHUNK, 1).load(gl.SliceLayout(0, wgmma_layout(DIM)))[None, :]
-        given = widen(x.permute((1, 0)).load(wgmma_layout(CHUNK)))
+        given = upcast(x.permute((1, 0)).load(wgmma_layout(CHUNK)))
         if REVERSE:
             d_out = _operand(given * _factor(factors, QUERY), DTYPE, DIM)
             read, local, state_operand = warpgroup_mma_wait(0, deps=[read, local, state_operand])
@@ -163,7 +170,7 @@ def _consume(slots, pipeline, results, place, PART: gl.constexpr, REVERSE: gl.co
             solved, unsolved = warpgroup_mma_wait(0, deps=[solved, unsolved])
 
         solved = narrow(solved, DTYPE)
-        weighted = widen(solved) * weights
+        weighted = upcast(solved) * weights
         updates = (_operand(weighted, DTYPE, DIM),)
         if DTYPE == gl.bfloat16 and not REVERSE:  # the next chunk must correct the stored errors, not other ones
             updates += (_operand(remainder(weighted), DTYPE, DIM),)  # type: ignore[assignment]
