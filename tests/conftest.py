@@ -75,3 +75,20 @@ def single_kernel_backend(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def kernels(request, device):
+    """Forces a backend with kernels. On a CPU, Hopper's run in the emulator."""
+    if not has_triton():
+        pytest.skip("needs Triton")
+    if request.param == "hopper" and device.type == "cpu":
+        from support import emulator
+
+        with emulator.emulating(), fusewright.backend("hopper"):
+            yield "hopper"
+    else:
+        if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs an sm_90 GPU")
+        with fusewright.backend(request.param):
+            yield request.param

@@ -12,25 +12,8 @@ from fusewright.harness.cases import Trial
 from fusewright.harness.families.pairformer import attention_benchmarks
 from fusewright.harness.families.pairformer.attention_checks import CHECKS, FP16, FP32, Attention
 from fusewright.harness.inputs import BulkInputs, Inputs
-from fusewright.runtime.target import has_triton
 
 SMALL = Attention(rows=4, queries=20, keys=40, dim=16)
-
-
-@pytest.fixture(params=["portable", "hopper"])
-def kernels(request, device):
-    if not has_triton():
-        pytest.skip("needs Triton")
-    if request.param == "hopper" and device.type == "cpu":
-        from support import emulator
-
-        with emulator.emulating(), fusewright.backend("hopper"):
-            yield "hopper"
-    else:
-        if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs an sm_90 GPU")
-        with fusewright.backend(request.param):
-            yield request.param
 
 
 def checked(problem):
